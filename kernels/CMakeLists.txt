@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.26)
+project(sprat LANGUAGES CXX)
+
+set(SPRAT_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO if nvcc is found")
+set(SPRAT_LIBRARY_DIR lib/sprat CACHE STRING "Where the libraries go, under the install prefix")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include_directories(${PROJECT_SOURCE_DIR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+# A back end is libsprat_<name>.so. It exports one symbol and never sees torch.
+function(sprat_add_backend name)
+  add_library(sprat_${name} MODULE ${ARGN})
+  target_link_options(sprat_${name} PRIVATE
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/abi/exports.map LINKER:--no-undefined)
+  install(TARGETS sprat_${name} DESTINATION ${SPRAT_LIBRARY_DIR} COMPONENT ${name})
+endfunction()
+
+add_subdirectory(binding)
+add_subdirectory(cpu)
+
+if(SPRAT_CUDA STREQUAL AUTO)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "sprat: no working nvcc was found, so this build is for the CPU alone")
+    set(SPRAT_CUDA OFF)
+  endif()
+endif()
+if(SPRAT_CUDA)
+  enable_language(CUDA)
+  add_subdirectory(cuda)
+endif()

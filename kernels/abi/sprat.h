@@ -1,0 +1,95 @@
+// The C contract between the binding and a back end.
+//
+// A back end is a shared library that exports `sprat_backend` and nothing else. It allocates no
+// device memory, keeps no state between calls, and queues its work on the caller's stream.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// Raise this with every change to this file.
+#define SPRAT_ABI_VERSION 1
+
+// Mirrored by `Element` in python/sprat/formats/elements.py.
+enum SpratElement { SPRAT_NONE, SPRAT_FP32, SPRAT_FP16, SPRAT_BF16, SPRAT_INT4 };
+
+enum SpratDeviceType { SPRAT_CPU, SPRAT_GPU };
+
+// An [n, k] weight and its format. Operators take these fields as a list, in this order.
+typedef struct SpratWeight {
+  int64_t n;
+  int64_t k;
+  int64_t element;
+  int64_t input_element;  // What activations are rounded to; SPRAT_NONE leaves them alone.
+  int64_t sparse;         // 1 for 2:4.
+  int64_t scale_element;
+  int64_t group_size;  // 0 for one scale a channel.
+  int64_t zero_point;
+} SpratWeight;
+
+// The portable form of docs/formats.md: contiguous row-major arrays, null where absent.
+typedef struct SpratStored {
+  void* codes;
+  void* scales;
+  void* zeros;
+} SpratStored;
+
+typedef struct SpratEpilogue {
+  const void* bias;  // [n], or null.
+  int32_t bias_element;
+} SpratEpilogue;
+
+// y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
+typedef struct SpratProblem {
+  SpratWeight weight;
+  const void* packed;
+  int64_t m;
+  const void* x;
+  int64_t x_stride;  // In elements.
+  void* y;
+  int32_t element;  // Of x and y.
+  SpratEpilogue epilogue;
+} SpratProblem;
+
+typedef void (*SpratRangeTask)(int64_t begin, int64_t end, void* closure);
+
+// Where to run: a device and stream for a GPU, the host's thread pool for the CPU.
+typedef struct SpratContext {
+  int32_t device;
+  void* stream;
+  void (*parallel_for)(int64_t count, int64_t grain, SpratRangeTask task, void* closure);
+} SpratContext;
+
+// Null on success. Otherwise the cause, valid until this thread's next call to this back end.
+typedef const char* SpratError;
+
+typedef struct SpratBackend {
+  uint32_t abi_version;  // First in every version.
+  int32_t device_type;
+  const char* layout;  // Back ends that name the same layout read each other's packed weights.
+
+  // Fails if the back end cannot run on this device; else names the code that would run.
+  SpratError (*probe)(int32_t device, const char** kernel);
+  // The functions below are called only for weights that this accepts.
+  SpratError (*supports)(const SpratWeight* weight, int32_t element, int32_t device);
+
+  int64_t (*packed_bytes)(const SpratWeight* weight);
+  SpratError (*pack)(const SpratWeight* weight, const SpratStored* from, void* to,
+                     const SpratContext* context);
+  SpratError (*unpack)(const SpratWeight* weight, const void* from, const SpratStored* to,
+                       const SpratContext* context);
+
+  // The workspace is the caller's, uninitialised, 64-byte aligned, and used by this call alone.
+  SpratError (*workspace_bytes)(const SpratProblem* problem, const SpratContext* context,
+                                int64_t* bytes);
+  SpratError (*run)(const SpratProblem* problem, void* workspace, const SpratContext* context);
+} SpratBackend;
+
+const SpratBackend* sprat_backend(void);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,66 @@
+// Turns a C++ class whose static functions throw into the C table.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "abi/sprat.h"
+
+namespace sprat {
+
+inline void require(bool condition, const char* cause) {
+  if (!condition) throw std::runtime_error(cause);
+}
+
+template <class Call>
+SpratError guarded(Call&& call) noexcept {
+  try {
+    call();
+    return nullptr;
+  } catch (const std::exception& error) {
+    thread_local std::string cause;
+    cause = error.what();
+    return cause.c_str();
+  }
+}
+
+template <class Backend>
+constexpr SpratBackend table_of() {
+  return {
+      SPRAT_ABI_VERSION,
+      Backend::kDeviceType,
+      Backend::kLayout,
+      [](int32_t device, const char** kernel) {
+        return guarded([&] {
+          thread_local std::string text;
+          text = Backend::probe(device);
+          *kernel = text.c_str();
+        });
+      },
+      [](const SpratWeight* weight, int32_t element, int32_t device) {
+        return guarded([&] { Backend::check_support(*weight, element, device); });
+      },
+      [](const SpratWeight* weight) { return Backend::packed_bytes(*weight); },
+      [](const SpratWeight* weight, const SpratStored* from, void* to, const SpratContext* where) {
+        return guarded([&] { Backend::pack(*weight, *from, to, *where); });
+      },
+      [](const SpratWeight* weight, const void* from, const SpratStored* to,
+         const SpratContext* where) {
+        return guarded([&] { Backend::unpack(*weight, from, *to, *where); });
+      },
+      [](const SpratProblem* problem, const SpratContext* where, int64_t* bytes) {
+        return guarded([&] { *bytes = Backend::workspace_bytes(*problem, *where); });
+      },
+      [](const SpratProblem* problem, void* workspace, const SpratContext* where) {
+        return guarded([&] { Backend::run(*problem, workspace, *where); });
+      },
+  };
+}
+
+}  // namespace sprat
+
+#define SPRAT_EXPORT_BACKEND(Backend)                                                     \
+  extern "C" __attribute__((visibility("default"))) const SpratBackend* sprat_backend() { \
+    static const SpratBackend table = sprat::table_of<Backend>();                         \
+    return &table;                                                                        \
+  }

@@ -1,0 +1,12 @@
+sprat_add_backend(cpu backend.cpp layout.cpp portable.cpp)
+target_compile_options(sprat_cpu PRIVATE -O3 -ffp-contract=fast -fno-trapping-math)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mtune=generic)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl)
+  set(avx512_bf16 ${avx512} -mavx512bf16)
+  foreach(isa avx2 avx512 avx512_bf16)
+    target_sources(sprat_cpu PRIVATE ${isa}.cpp)
+    set_source_files_properties(${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+  endforeach()
+endif()

@@ -1,0 +1,48 @@
+#include "cpu/layout.h"
+
+#include "cpu/parallel.h"
+
+namespace sprat::cpu {
+
+constexpr int kWordPairs = kWordCodes / 2;
+
+void pack(const SpratWeight& weight, const SpratStored& from, void* to,
+          const SpratContext& context) {
+  const Layout layout(weight);
+  parallel_each(context, layout.strips * kStripChannels, weight.k, [=](int64_t channel) {
+    const int64_t strip = channel / kStripChannels;
+    uint32_t* words = static_cast<uint32_t*>(to) + channel % kStripChannels;
+    for (int64_t row = 0; row < layout.word_rows; ++row) {
+      uint32_t word = 0;
+      for (int slot = 0; slot < kWordPairs; ++slot) {
+        word |= pair_into_word(stored_pair(weight, from, channel, row * kWordPairs + slot), slot);
+      }
+      words[layout.word_index(strip, row)] = word;
+    }
+    for (int64_t group = 0; group < layout.groups; ++group) {
+      Record::pack(weight, from, channel, group,
+                   static_cast<uint8_t*>(to) + layout.record_offset(strip, group));
+    }
+  });
+}
+
+void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
+            const SpratContext& context) {
+  const Layout layout(weight);
+  const int64_t pairs = stored_row_bytes(weight);
+  parallel_each(context, weight.n, weight.k, [=](int64_t channel) {
+    const int64_t strip = channel / kStripChannels;
+    const uint32_t* words = static_cast<const uint32_t*>(from) + channel % kStripChannels;
+    uint8_t* codes = static_cast<uint8_t*>(to.codes) + channel * pairs;
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      codes[pair] =
+          pair_from_word(words[layout.word_index(strip, pair / kWordPairs)], pair % kWordPairs);
+    }
+    for (int64_t group = 0; group < layout.groups; ++group) {
+      Record::unpack(weight, static_cast<const uint8_t*>(from) + layout.record_offset(strip, group),
+                     channel, group, to);
+    }
+  });
+}
+
+}  // namespace sprat::cpu

@@ -1,0 +1,42 @@
+// PTX that every CUDA back end uses.
+#pragma once
+
+#include <cstdint>
+
+#define SPRAT_DEVICE __device__ __forceinline__
+
+namespace sprat::cuda {
+
+constexpr int kWarpThreads = 32;
+
+SPRAT_DEVICE uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// For an index known at compile time.
+SPRAT_DEVICE uint32_t word_of(uint4 words, int index) {
+  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+// (word & Mask) | Bits in one instruction; the compiler would use two.
+template <uint32_t Mask, uint32_t Bits>
+SPRAT_DEVICE uint32_t mask_and_set(uint32_t word) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "n"(Mask), "n"(Bits));
+  return result;
+}
+
+// A kernel that was launched early must call this before it reads or writes global memory.
+SPRAT_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+SPRAT_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,45 @@
+// The `cuda` back end: every NVIDIA GPU from 7.5 on.
+#include "cuda/common/int4.cuh"
+#include "cuda/mma/kernel.cuh"
+
+namespace sprat::cuda::mma {
+namespace {
+
+struct Backend : CommonBackend {
+  static std::string probe(int device) {
+    const int capability = device_facts(device).capability;
+    if (capability < 75) {
+      throw std::runtime_error("it needs compute capability 7.5 or later, and this GPU has " +
+                               capability_name(capability));
+    }
+    return "mma.sync, code for " + capability_name(code_architecture(device));
+  }
+
+  static void check_support(const SpratWeight& weight, int element, int device) {
+    CommonBackend::check_support(weight, element);
+    require(element != SPRAT_BF16 || code_architecture(device) >= 80,
+            "bfloat16 needs compute capability 8.0 or later; use float16");
+  }
+
+  static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
+    const int64_t input_bytes = aligned_input_bytes(problem);
+    const Gemm gemm(problem);
+    return input_bytes + choose_plan(gemm, device_facts(context.device)).partial_bytes(gemm);
+  }
+
+  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+    const Gemm gemm = prepare(problem, workspace, context);
+    const Plan plan = choose_plan(gemm, device_facts(context.device));
+    void* partials = static_cast<uint8_t*>(workspace) + aligned_input_bytes(problem);
+    if (gemm.bf16) {
+      launch<Int4Decoder<Bf16>>(gemm, plan, partials, context);
+    } else {
+      launch<Int4Decoder<Fp16>>(gemm, plan, partials, context);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace sprat::cuda::mma
+
+SPRAT_EXPORT_BACKEND(sprat::cuda::mma::Backend)

@@ -1,0 +1,131 @@
+// The kernels of the `cuda` back end, and their launch.
+#pragma once
+
+#include "cuda/common/backend.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/mma/mainloop.cuh"
+
+namespace sprat::cuda::mma {
+
+// The fp32 sums of a split K, as [split][pair of tokens][pair of channels] lanes' fragments.
+struct Partials {
+  float4* data;
+  int splits, token_pairs, channel_pairs;
+
+  SPRAT_DEVICE float4& at(int split, int token, int channel) const {
+    return data[(split * token_pairs + token / 2) * channel_pairs + channel / 2];
+  }
+};
+
+// Adds the second slice's sums to the first's, through the drained ring.
+template <int Tokens>
+SPRAT_DEVICE void merge_slices(const WarpPlace& place, float4* exchange, StripSums<Tokens>& sums) {
+  constexpr int kSliceThreads = kThreads / 2, kTokenFragments = Tokens / kFragmentTokens;
+  exchange += threadIdx.x % kSliceThreads;
+  const auto each_fragment = [&](auto visit) {
+#pragma unroll
+    for (int index = 0; index < kStripFragments * kTokenFragments; ++index) {
+      float* fragment = sums[index / kTokenFragments] + index % kTokenFragments * 4;
+      visit(fragment, exchange[index * kSliceThreads]);
+    }
+  };
+  __syncthreads();
+  if (place.slice == 1) each_fragment([](float* mine, float4& slot) { slot = fragment_at(mine); });
+  __syncthreads();
+  if (place.slice == 0) each_fragment([](float* mine, float4& slot) { accumulate(mine, slot); });
+}
+
+template <class Decoder, int Tokens, int Slices, int Stages>
+SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& partials) {
+  extern __shared__ uint4 shared[];
+  constexpr Tile kTile{Tokens, Slices};
+  const int split = blockIdx.x % partials.splits, warp = threadIdx.x / kWarpThreads;
+  const TileIndex tile = grid[blockIdx.x / partials.splits];
+  const WarpPlace place{warp, int(threadIdx.x % kWarpThreads), warp / kTile.strips(),
+                        tile.channels * kTile.channels() + warp % kTile.strips() * kStripChannels,
+                        tile.tokens * Tokens};
+  wait_for_earlier_kernels();
+
+  StripSums<Tokens> sums = {};
+  run_mainloop<Decoder, Stages>(gemm, place,
+                                share_of(kTile.steps(gemm.layout), split, partials.splits),
+                                reinterpret_cast<Stage<Tokens, Slices>*>(shared), sums);
+  let_next_kernel_start();
+  if constexpr (Slices == 2) merge_slices<Tokens>(place, reinterpret_cast<float4*>(shared), sums);
+  if (place.slice != 0) return;
+
+  const int token = place.first_token + lane_token(place.lane);
+#pragma unroll
+  for (int fragment = 0; fragment < kStripFragments; ++fragment) {
+    const int channel =
+        place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
+    if (partials.splits == 1) {
+      ChannelPairWriter<typename Decoder::Half>(gemm, channel).write(token, sums[fragment]);
+      continue;
+    }
+#pragma unroll
+    for (int t = 0; t < Tokens; t += kFragmentTokens) {
+      if (token + t >= gemm.m || channel >= gemm.n) continue;
+      partials.at(split, token + t, channel) = fragment_at(sums[fragment] + t / 2);
+    }
+  }
+}
+
+template <class Decoder, int Tokens, int Slices>
+__global__ void __launch_bounds__(kThreads, Tokens > 16 ? 2 : 4)
+    gemm_kernel(const __grid_constant__ Gemm gemm, TileGrid grid, Partials partials) {
+#ifdef __CUDA_ARCH__
+  if constexpr (Decoder::Half::kIsBf16 && __CUDA_ARCH__ < 800) {
+    __trap();  // The host refuses bf16 on 7.5 before it gets here.
+  } else {
+    compute_tile<Decoder, Tokens, Slices, stage_count(__CUDA_ARCH__ / 10)>(gemm, grid, partials);
+  }
+#endif
+}
+
+// A kernel of its own needs no lock and no zeroed counter, so the workspace can come straight from
+// the allocator, and the order of the additions is fixed.
+template <class Half>
+__global__ void __launch_bounds__(kThreads)
+    add_partials(const __grid_constant__ Gemm gemm, Partials partials) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  const int token = index / partials.channel_pairs * 2,
+            channel = index % partials.channel_pairs * 2;
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  if (token >= gemm.m || channel >= gemm.n) return;
+  float sums[4] = {};
+#pragma unroll 8
+  for (int split = 0; split < partials.splits; ++split) {
+    accumulate(sums, partials.at(split, token, channel));
+  }
+  ChannelPairWriter<Half>(gemm, channel).write(token, sums);
+}
+
+template <class Decoder, int TileNumber = 0>
+void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
+  if constexpr (TileNumber + 1 < std::size(kTiles)) {
+    if (plan.tile != TileNumber)
+      return launch<Decoder, TileNumber + 1>(gemm, plan, workspace, context);
+  }
+  constexpr Tile kTile = kTiles[TileNumber];
+  constexpr auto kKernel = gemm_kernel<Decoder, kTile.tokens, kTile.slices>;
+  constexpr int kStageBytes = sizeof(Stage<kTile.tokens, kTile.slices>);
+  static_assert(stage_count(75) * kStageBytes <= 64 << 10, "7.5 has 64 KB");
+  static_assert(stage_count(86) * kStageBytes <= 99 << 10, "8.6, 8.9 and 12.0 have 99 KB");
+
+  const int architecture = code_architecture(context.device);
+  const int shared_bytes = stage_count(architecture) * kStageBytes;
+  const bool early = architecture >= 90;
+  const TileGrid grid = plan.grid(gemm);
+  const Partials partials{static_cast<float4*>(workspace), plan.splits, ceil_div(gemm.m, 2),
+                          gemm.layout.panels * kPanelChannels / 2};
+  allow_shared_bytes<kKernel>(context.device, shared_bytes);
+  Launch{grid.count() * plan.splits, kThreads, shared_bytes, early}(context.stream, kKernel, gemm,
+                                                                    grid, partials);
+  if (plan.splits == 1) return;
+  Launch{ceil_div(partials.token_pairs * partials.channel_pairs, kThreads), kThreads, 0, early}(
+      context.stream, add_partials<typename Decoder::Half>, gemm, partials);
+}
+
+}  // namespace sprat::cuda::mma
