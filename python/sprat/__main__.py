@@ -1,0 +1,3 @@
+from sprat.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,65 @@
+"""How a layer is timed; docs/performance.md gives the reasons."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+# Several times the largest cache, so that no weight is read from one.
+ROTATION_BYTES = 256 << 20
+_REPEATS = 7
+
+
+def time_layer(copies: Sequence[Layer], x: torch.Tensor) -> float:
+    """Microseconds a call, taking the copies of a layer in turn."""
+    if not x.is_cuda:
+        return _time_on_cpu(copies, x)
+    # From 4096 tokens, reading the weight is a small part, and a long run only heats the chip.
+    calls = 2 if len(x) >= 4096 else max(16, len(copies))
+
+    def work() -> None:
+        for call in range(calls):
+            copies[call % len(copies)](x)
+
+    return time_graph(work) / calls
+
+
+def time_graph(work: Callable[[], object]) -> float:
+    """The median microseconds of replaying `work` from a CUDA graph."""
+    work()
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        work()  # Libraries set up their workspace on a stream's first call.
+        stream.synchronize()
+        graph.capture_begin()
+        work()
+        graph.capture_end()
+    # The replays are queued behind a first one, so that no launch gap falls between two marks.
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return 1e3 * float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)))
+
+
+def time_eagerly(work: Callable[[], object], device: torch.device) -> float:
+    """The median microseconds of `work` on the wall clock."""
+    seconds = []
+    for _ in range(_REPEATS + 1):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(seconds[1:])
+
+
+def _time_on_cpu(copies: Sequence[Layer], x: torch.Tensor) -> float:
+    turns = itertools.cycle(copies)
+    return time_eagerly(lambda: next(turns)(x), x.device)

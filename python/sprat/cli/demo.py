@@ -1,0 +1,130 @@
+"""Quantize a small language model, and compare it with the original."""
+
+import argparse
+import itertools
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sprat
+from sprat.cli import measures
+from sprat.cli.options import add_layer_arguments, device_and_dtype
+from sprat.cli.table import format_table
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_SHAPE: dict[str, Any] = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+_NEW_TOKENS = 48
+
+
+@dataclass(frozen=True)
+class _Result:
+    megabytes: float
+    tokens_a_second: float
+    perplexity: float | None = None
+    text: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help=f"a Hub name or a folder (default: {DEFAULT_MODEL})")
+    parser.add_argument("--prompt", default="Why is the sky blue?")
+    add_layer_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    device, dtype = device_and_dtype(options)
+    model, tokenizer = _open_model(options.model, dtype)
+    model.to(device).eval()
+
+    print("Running the original...", flush=True)
+    results = {"original": _measure(model, tokenizer, options.prompt)}
+    sprat.quantize(model, options.format, group_size=options.group_size, progress=True)
+    print("Running the quantized model...", flush=True)
+    results[options.format] = _measure(model, tokenizer, options.prompt)
+
+    if tokenizer is not None:
+        print(f"\n> {options.prompt}")
+        for name, result in results.items():
+            print(textwrap.fill(f"{name}: {result.text}", 88, subsequent_indent="  "))
+    print(f"\n{_comparison(results)}\n")
+    layers = (module for module in model.modules() if isinstance(module, sprat.Linear))
+    for kernel in sorted({str(sprat.explain(layer)) for layer in layers}):
+        print(f"Kernel: {kernel}")
+
+
+def _open_model(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The model and its tokenizer, or random weights and None if the default cannot be fetched."""
+    import transformers
+
+    source = name or DEFAULT_MODEL
+    print(f"Loading {source}...", flush=True)
+    try:
+        cached = {"local_files_only": not Path(source).is_dir() and not hub_answers(source)}
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **cached)
+        return model, transformers.AutoTokenizer.from_pretrained(source, **cached)
+    except OSError as error:
+        cause = str(error).splitlines()[0]
+        if name is not None:
+            raise OSError(f"cannot load {name}: {cause}") from None
+        print(f"No network, or the model cannot be fetched: {cause}")
+        print("Using random weights of the same shape, so there is no text or perplexity.")
+    config = transformers.LlamaConfig(**_DEFAULT_SHAPE)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), None
+
+
+def hub_answers(name: str) -> bool:
+    """One try, where the loaders would retry for minutes on a node with no network."""
+    import httpx
+    import huggingface_hub
+
+    try:
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_session().head(url, timeout=15)
+    except (httpx.HTTPError, OSError):
+        return False
+    return True
+
+
+def _measure(model: Any, tokenizer: Any, prompt: str) -> _Result:
+    megabytes = measures.size_in_bytes(model) / 1e6
+    if tokenizer is None:
+        _, speed = measures.timed_generation(model, torch.arange(16)[None], _NEW_TOKENS)
+        return _Result(megabytes, speed)
+    generated, speed = measures.timed_generation(model, _encode(tokenizer, prompt), _NEW_TOKENS)
+    answer = itertools.takewhile(lambda token: token != tokenizer.eos_token_id, generated)
+    perplexity = measures.perplexity(model, measures.sample_windows(tokenizer))
+    return _Result(megabytes, speed, perplexity, tokenizer.decode(list(answer)).strip())
+
+
+def _encode(tokenizer: Any, prompt: str) -> torch.Tensor:
+    if tokenizer.chat_template is None:
+        ids = tokenizer(prompt)["input_ids"]
+    else:
+        chat = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    if not ids:
+        raise ValueError("the prompt is empty")
+    return torch.tensor([ids])
+
+
+def _comparison(results: dict[str, _Result]) -> str:
+    rows = [["", *results, "ratio"]]
+    for label, field in [
+        ("size (MB)", "megabytes"),
+        ("tokens a second", "tokens_a_second"),
+        ("perplexity", "perplexity"),
+    ]:
+        before, after = (getattr(result, field) for result in results.values())
+        if before is not None:
+            rows.append([label, f"{before:.2f}", f"{after:.2f}", f"{after / before:.3f}"])
+    return format_table(rows)

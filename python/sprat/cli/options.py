@@ -1,0 +1,50 @@
+"""Arguments that the subcommands share."""
+
+import argparse
+
+import torch
+
+import sprat
+from sprat.formats.elements import FLOAT_ELEMENTS, dtype_name
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_ELEMENTS}
+
+
+def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", default="w4a16", choices=sprat.formats())
+    parser.add_argument(
+        "--group-size",
+        type=_group_size,
+        default=128,
+        help="inputs that share a scale, or 'channel' (default: 128)",
+    )
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    parser.add_argument(
+        "--dtype", choices=_DTYPES, help="default: bfloat16, or float16 on GPUs older than 8.0"
+    )
+
+
+def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    lacks_bf16 = False
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(
+                f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs"
+            )
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+        lacks_bf16 = torch.cuda.get_device_capability(device) < (8, 0)
+    elif device.type != "cpu":
+        raise ValueError(f"--device must be cpu or cuda, not {device}")
+    return device, _DTYPES[options.dtype or ("float16" if lacks_bf16 else "bfloat16")]
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _group_size(text: str) -> int | None:
+    return None if text == "channel" else positive(text)

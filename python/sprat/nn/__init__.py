@@ -1,0 +1,1 @@
+"""The layer, and swapping it into models."""

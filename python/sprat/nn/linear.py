@@ -1,0 +1,226 @@
+"""The quantized layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
+from sprat.formats.integer import quantize_weight
+from sprat.formats.stored import ZEROS, StoredWeight, WeightSpec
+from sprat.nn.float_layers import float_weight
+from sprat.nn.weight_view import WeightView
+from sprat.runtime import operators
+from sprat.runtime.backends import forcing
+from sprat.runtime.packing import pack, unpack
+from sprat.runtime.selection import Explanation, direct_routes, explain_choice, home_backend
+
+
+class Linear(nn.Module):
+    """`y = x W^T + bias` with a quantized, frozen weight. Make one with `from_linear`.
+
+    The weight is held once, in the layout of the back end for its device. `state_dict()` gives the
+    portable form, and `.to()` repacks.
+    """
+
+    bias: nn.Parameter | None
+    _packed: torch.Tensor
+
+    def __init__(self, stored: StoredWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
+        """Not public: the arguments may change."""
+        super().__init__()
+        self.in_features = stored.spec.in_features
+        self.out_features = stored.spec.out_features
+        self._dtype = dtype
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
+        self._hold(stored)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Module,
+        format: str = "w4a16",
+        *,
+        group_size: int | None = 128,
+        zero_point: bool = True,
+    ) -> Self:
+        """Quantizes an `nn.Linear` or a transformers `Conv1D`, which is left as it is.
+
+        `group_size` inputs share a scale; None gives one scale a channel. Zero points cost a byte a
+        group, and round more finely.
+        """
+        weight = float_weight(linear)
+        if weight is None:
+            raise TypeError(f"expected an nn.Linear or a Conv1D, got {type(linear).__name__}")
+        spec = checked_spec(weight, format, group_size, zero_point)
+        bias = linear.bias.detach().clone() if isinstance(linear.bias, torch.Tensor) else None
+        return cls(quantize_weight(weight, spec), bias, weight.dtype).train(linear.training)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        # The dictionaries save two trips through nn.Module.__getattr__, a microsecond a call.
+        bias = self._parameters["bias"]
+        if torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            y: torch.Tensor = _WithGradients.apply(x, bias, self)
+            return y
+        return self._multiply(x, bias)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The [out_features, in_features] weight, in the layer's dtype. float32 is exact."""
+        weight: torch.Tensor = operators.dequantize(
+            self._packed, self._home, self._fields, dtype or self._dtype
+        )
+        return weight
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """A read-only view of `dequantize()`. Its shape, dtype and device are free to read."""
+        if torch.compiler.is_compiling():
+            return self.dequantize()
+        shape = (self.out_features, self.in_features)
+        return WeightView(self.dequantize, shape, self._dtype, self._packed.device)
+
+    def extra_repr(self) -> str:
+        spec = self._spec
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={spec.format}, group_size={spec.group_size}, "
+            f"zero_point={spec.zero_point}"
+        )
+
+    def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        packed, forced = self._buffers["_packed"], forcing.backend
+        backend = self._routes.get((forced, x.dtype))
+        y: torch.Tensor
+        if backend is None:
+            y = operators.routed_linear(x, packed, bias, self._home, self._fields, forced)
+        else:
+            y = torch.ops.sprat.linear.default(x, packed, bias, backend, self._fields)
+        return y
+
+    def _hold(self, stored: StoredWeight) -> None:
+        spec, device = stored.spec, stored.device
+        home = home_backend(spec, device)
+        self.register_buffer("_packed", pack(stored, home), persistent=False)
+        self._spec, self._fields, self._home = spec, spec.fields(), home
+        self._routes = direct_routes(spec, device, home)
+
+    def _stored(self) -> StoredWeight:
+        return unpack(self._packed, self._spec, self._home)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Behind `.to()`, `.half()` and the rest. Casts never reach the packed bytes."""
+        packed = self._packed
+        probe = fn(packed.new_empty(0, dtype=self._dtype))
+        if probe.dtype not in FLOAT_ELEMENTS:
+            raise TypeError(f"sprat.Linear runs in float16, bfloat16 or float32, not {probe.dtype}")
+        if probe.device != packed.device:
+            # Only to_empty gets here from the meta device, since the probe cannot be copied.
+            stored = self._stored()
+            moved = StoredWeight.empty(stored.spec, probe.device) if packed.is_meta else stored
+            self._hold(moved.to(probe.device))
+        self._dtype = probe.dtype
+        packed, self._buffers["_packed"] = self._packed, None
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers["_packed"] = packed
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        destination.update({prefix + name: t for name, t in self._stored().tensors.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest = dict(state_dict)
+        parts = self._spec.parts()
+        tensors = {name: rest.pop(prefix + name) for name in parts if prefix + name in rest}
+        absent = [prefix + name for name in parts if name not in tensors]
+        missing_keys += absent
+        if tensors and absent:
+            error_msgs.append(f"a quantized weight cannot be loaded without {', '.join(absent)}")
+        elif prefix + ZEROS in rest:  # Not just unexpected: without them the codes mean otherwise.
+            error_msgs.append(f"{prefix}{ZEROS} was given, but the layer has zero_point=False")
+        elif tensors:
+            try:
+                self._replace_weight(tensors, local_metadata.get("assign_to_params_buffers", False))
+            except ValueError as error:
+                error_msgs.append(f"{prefix}{error}")
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _replace_weight(self, tensors: dict[str, torch.Tensor], assign: bool) -> None:
+        stored = StoredWeight(self._spec, tensors).with_own_scale_dtype()
+        stored.validate()
+        previous = self._packed
+        self._hold(stored.to(stored.device if assign else previous.device))
+        if not assign:  # In place, as for a parameter: a captured CUDA graph holds the address.
+            with torch.inference_mode(previous.is_inference()):
+                self._packed = previous.copy_(self._packed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles hold the portable form, since they may open on another device."""
+        return {**self.__dict__, "_buffers": {**self._buffers, "_packed": self._stored()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(state["_buffers"]["_packed"])
+
+
+class _WithGradients(torch.autograd.Function):
+    """Gradients for the input and the bias. The weight is frozen."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: Linear
+    ) -> torch.Tensor:
+        ctx.layer = layer
+        return layer._multiply(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        for_x, for_bias, _ = ctx.needs_input_grad
+        return (
+            grad @ ctx.layer.dequantize(grad.dtype) if for_x else None,
+            grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
+            None,
+        )
+
+
+def checked_spec(
+    weight: torch.Tensor, format: str, group_size: int | None, zero_point: bool
+) -> WeightSpec:
+    """The spec that a float weight would be quantized to. Raises if it cannot be."""
+    if weight.dtype not in FLOAT_ELEMENTS:
+        raise TypeError(f"the weight must be float16, bfloat16 or float32, not {weight.dtype}")
+    # bf16 has the range for any fp32 weight's scales.
+    scale_dtype = weight.dtype if weight.dtype in SCALE_DTYPES else torch.bfloat16
+    spec = WeightSpec(format, weight.shape[0], weight.shape[1], group_size, zero_point, scale_dtype)
+    if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError("the weight holds NaN or infinity")
+    return spec
+
+
+def explain(layer: Linear) -> Explanation:
+    """Which back end and kernel run this layer, at its device and dtype, and why no other does."""
+    if not isinstance(layer, Linear):
+        raise TypeError(f"expected a sprat.Linear, got {type(layer).__name__}")
+    return explain_choice(layer._spec, layer._packed.device, layer._dtype, forcing.backend)

@@ -1,0 +1,1 @@
+"""The native libraries: finding them, choosing among them, and calling them."""

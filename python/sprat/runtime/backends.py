@@ -1,0 +1,115 @@
+"""The back ends that sprat knows of: their state on this machine, and forcing one."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from sprat.runtime.libraries import find_library, load_binding
+
+REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class NativeBackend:
+    name: str
+    device_type: str
+    package: str
+
+
+# Fastest first. Each library decides for itself which devices and weights it takes.
+NATIVE_BACKENDS = {
+    row.name: row
+    for row in [
+        NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
+        NativeBackend("cpu", "cpu", "libsprat"),
+    ]
+}
+
+
+@dataclass(frozen=True)
+class BackendStatus:
+    """`detail` names the code that runs if the back end is usable, and otherwise says why not."""
+
+    name: str
+    usable: bool
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {'usable' if self.usable else 'not usable'} ({self.detail})"
+
+
+def backends() -> list[BackendStatus]:
+    """Each back end, fastest first: whether any device here can use it, and why not."""
+    return [_status_anywhere(name) for name in [*NATIVE_BACKENDS, REFERENCE]]
+
+
+class _Forcing(threading.local):
+    backend = ""
+
+
+# Not a ContextVar, which torch.compile cannot read.
+forcing = _Forcing()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs this thread's sprat layers on one back end. A layer that cannot run on it raises."""
+    if name != REFERENCE and name not in NATIVE_BACKENDS:
+        known = ", ".join([*NATIVE_BACKENDS, REFERENCE])
+        raise ValueError(f"unknown back end {name!r}; the back ends are {known}")
+    status = _status_anywhere(name)
+    if not status.usable:
+        raise RuntimeError(f"cannot use the {name} back end: {status.detail}")
+    previous, forcing.backend = forcing.backend, name
+    try:
+        yield
+    finally:
+        forcing.backend = previous
+
+
+@functools.cache
+def status_on(name: str, device: torch.device) -> BackendStatus:
+    if name == REFERENCE:
+        return BackendStatus(name, True, "plain PyTorch")
+    device_type = NATIVE_BACKENDS[name].device_type
+    if device.type != device_type:
+        return BackendStatus(name, False, f"it runs on {device_type} devices, not {device.type}")
+    if cause := _load(name):
+        return BackendStatus(name, False, cause)
+    return BackendStatus(name, *torch.ops.sprat.probe(name, device.index or 0))
+
+
+def _status_anywhere(name: str) -> BackendStatus:
+    if name == REFERENCE or NATIVE_BACKENDS[name].device_type == "cpu":
+        return status_on(name, torch.device("cpu"))
+    # The current GPU goes first: probing another starts a context on it.
+    gpus = range(torch.cuda.device_count())
+    status = None
+    for index in sorted(gpus, key=lambda index: index != torch.cuda.current_device()):
+        status = status_on(name, torch.device("cuda", index))
+        if status.usable:
+            break
+    no_gpu = "torch sees no NVIDIA GPU" if torch.version.cuda else "this torch has no CUDA support"
+    return status or BackendStatus(name, False, _load(name) or no_gpu)
+
+
+_loading = threading.Lock()
+
+
+@functools.cache
+def _load(name: str) -> str | None:
+    """Returns why the library cannot be loaded, if it cannot."""
+    with _loading:
+        if cause := load_binding():
+            return cause
+    package = NATIVE_BACKENDS[name].package
+    path = find_library(name)
+    if path is None:
+        return f"it is not installed; it comes with {package}"
+    if cause := torch.ops.sprat.load(name, str(path)):
+        return f"cannot load {path}: {cause}; reinstall {package}"
+    return None

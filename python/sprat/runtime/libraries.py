@@ -1,0 +1,50 @@
+"""Finds sprat's shared libraries and loads the binding."""
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+
+def library_folders() -> list[Path]:
+    """Never the working directory, unless SPRAT_BACKEND_PATH names it."""
+    named = [Path(p).resolve() for p in os.environ.get("SPRAT_BACKEND_PATH", "").split(":") if p]
+    package = Path(__file__).parents[1]
+    folders = [*named, package / "lib"]
+    if package.parent.name == "site-packages":
+        # conda: PREFIX/lib/python3.x/site-packages/sprat finds PREFIX/lib/sprat.
+        folders.append(package.parents[2] / "sprat")
+    return folders
+
+
+def find_library(name: str) -> Path | None:
+    paths = (folder / f"libsprat_{name}.so" for folder in library_folders())
+    return next((path for path in paths if path.is_file()), None)
+
+
+@functools.cache
+def load_binding() -> str | None:
+    """Registers the native operators, or returns why that is not possible."""
+    path = find_library("torch")
+    if path is None:
+        folders = ", ".join(map(str, library_folders()))
+        return f"libsprat_torch.so is in none of {folders}; install the libsprat package"
+    try:
+        torch.ops.load_library(str(path))
+    except OSError as error:
+        return f"cannot load {path}: {error.__cause__ or error}"
+    # A Meta kernel serves tracing too, and unlike register_fake it does not import the compiler.
+    torch.library.impl("sprat::linear", "Meta", linear_output)
+    return None
+
+
+def linear_output(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    bias: torch.Tensor | None,
+    backend: str,
+    spec: list[int],
+    *routing: object,
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], spec[0]))

@@ -1,0 +1,26 @@
+"""The instruction set is chosen once a process, so each gets the suite in a process of its own."""
+
+import pytest
+
+from support import TESTS, run_python
+
+pytestmark = pytest.mark.subprocess
+
+STATUS = "import sprat; print(next(b for b in sprat.backends() if b.name == 'cpu'))"
+
+
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "avx512_bf16"])
+def test_each_instruction_set_conforms(request, isa):
+    if "cpu" not in (request.config.getoption("backend") or ["cpu"]):
+        pytest.skip("the cpu back end is not being tested")
+    status = run_python("-c", STATUS, SPRAT_CPU_ISA=isa).stdout.strip()
+    if "but this processor has" in status:
+        pytest.skip(status)
+    assert status == f"cpu: usable ({isa})"
+    quick = ("-m", "not (subprocess or compile or large)", "-p", "no:cacheprovider")
+    run_python("-m", "pytest", TESTS / "conformance", "--backend=cpu", *quick, SPRAT_CPU_ISA=isa)
+
+
+def test_an_unknown_instruction_set_is_named():
+    status = run_python("-c", STATUS, SPRAT_CPU_ISA="neon9").stdout
+    assert "not usable (SPRAT_CPU_ISA is neon9, but this processor has" in status

@@ -1,0 +1,53 @@
+"""Sizes that fill a GPU, and sizes past 32-bit indexing."""
+
+import dataclasses
+import os
+
+import pytest
+import torch
+
+import sprat
+from sprat.formats.stored import StoredWeight
+from support import integer_input, make_case
+
+pytestmark = pytest.mark.large
+
+
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (37888, 3584), (4096, 14336)])
+def test_real_layer_sizes(gpu_backend, format, n, k):
+    case = make_case(gpu_backend, format, n, k, exact=True)
+    for m in (1, 13, 24, 40, 64, 90, 128, 170, 256, 333, 700, 1024, 4099):
+        case.check_exact(integer_input(gpu_backend, m, k))
+
+
+def need_memory(target, gigabytes):
+    if target.backend == "cpu":
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+    else:
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+    if free < gigabytes * 1e9:
+        pytest.skip(f"needs {gigabytes} GB")
+
+
+@pytest.mark.parametrize(("n", "k"), [(32768, 8), (8, 32768)], ids=["output", "input"])
+def test_more_than_2_to_the_31_activations(backend, format, n, k):
+    need_memory(backend, 6)
+    case = make_case(backend, format, n, k, exact=True)
+    x = torch.zeros(66000, k, device=backend.device, dtype=backend.dtype)
+    rows = [0, 65535, 65536, 65999]
+    x[rows] = integer_input(backend, len(rows), k)
+    assert torch.equal(case.layer(x)[rows], case.expected(x[rows]))
+
+
+def test_more_than_2_to_the_32_weights(backend, format):
+    """So that the packed bytes, too, pass 2^31."""
+    need_memory(backend, 8)
+    repeats, n, k = 1030, 127, 33024
+    part = make_case(backend, format, n, k, bias=False, exact=True)
+    spec = dataclasses.replace(part.stored.spec, out_features=repeats * n)
+    tensors = {name: t.repeat(repeats, 1) for name, t in part.stored.tensors.items()}
+    layer = sprat.Linear(StoredWeight(spec, tensors), None, backend.dtype)
+    x = integer_input(backend, 2, k)
+    assert torch.equal(layer(x), part.expected(x).repeat(1, repeats))
+    assert all(torch.equal(t, tensors[name]) for name, t in layer.state_dict().items())

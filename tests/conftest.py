@@ -1,0 +1,77 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import sprat
+from sprat.formats.elements import dtype_name
+from sprat.runtime.backends import NATIVE_BACKENDS
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=list(NATIVE_BACKENDS),
+        help="test this back end alone, and fail rather than skip if it is not usable",
+    )
+
+
+@dataclass(frozen=True)
+class Target:
+    """A back end, forced, and an input type."""
+
+    backend: str
+    device: torch.device
+    dtype: torch.dtype
+
+
+def pytest_generate_tests(metafunc):
+    names = metafunc.config.getoption("backend") or list(NATIVE_BACKENDS)
+    if "target" in metafunc.fixturenames:
+        cases = [
+            pytest.param((name, dtype), id=f"{name}-{dtype_name(dtype)}")
+            for name in names
+            for dtype in (torch.float16, torch.bfloat16, torch.float32)
+            if dtype != torch.float32 or name == "cpu"
+        ]
+        metafunc.parametrize("target", cases, indirect=True)
+    for fixture in {"backend", "gpu_backend"} & set(metafunc.fixturenames):
+        # float16 is the type that every back end takes.
+        chosen = [name for name in names if fixture == "backend" or name != "cpu"]
+        cases = [pytest.param((name, torch.float16), id=name) for name in chosen]
+        metafunc.parametrize(fixture, cases, indirect=True)
+    if "format" in metafunc.fixturenames:
+        metafunc.parametrize("format", sprat.formats())
+
+
+def forced_target(request):
+    name, dtype = request.param
+    status = next(status for status in sprat.backends() if status.name == name)
+    if not status.usable:
+        give_up = (
+            pytest.fail if name == "cpu" or request.config.getoption("backend") else pytest.skip
+        )
+        give_up(str(status))
+    if dtype == torch.bfloat16 and status.detail.endswith("code for 7.5"):
+        pytest.skip("7.5 has no bfloat16")
+    device = torch.empty(0, device=NATIVE_BACKENDS[name].device_type).device
+    with sprat.use_backend(name):
+        yield Target(name, device, dtype)
+
+
+target = pytest.fixture(forced_target, name="target")
+backend = pytest.fixture(forced_target, name="backend")
+gpu_backend = pytest.fixture(forced_target, name="gpu_backend")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return torch.device("cuda", torch.cuda.current_device())

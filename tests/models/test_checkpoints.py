@@ -1,0 +1,188 @@
+import json
+import resource
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import sprat
+from support import TESTS, logits_of, tiny_llama
+
+
+def tiny_gpt2():
+    config = transformers.GPT2Config(vocab_size=64, n_embd=40, n_layer=1, n_head=4, n_positions=16)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def mixed(model):
+    sprat.quantize(model, group_size=32, skip=["mlp", "lm_head"])
+    return sprat.quantize(model, group_size=None, zero_point=False)
+
+
+MODELS = {
+    "llama": lambda: sprat.quantize(tiny_llama(attention_bias=True)),
+    "tied": lambda: sprat.quantize(tiny_llama(torch.float16, tie_word_embeddings=True)),
+    "tied head quantized": lambda: sprat.quantize(tiny_llama(tie_word_embeddings=True), skip=[]),
+    "two schemes": lambda: mixed(tiny_llama()),
+    "gpt2": lambda: sprat.quantize(tiny_gpt2()),
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    sprat.save(MODELS["llama"](), tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_round_trip(name, tmp_path):
+    model = MODELS[name]()
+    model.generation_config.max_new_tokens = 3
+    sprat.save(model, tmp_path)
+    loaded = sprat.load(tmp_path)
+    assert type(loaded) is type(model) and not loaded.training
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert torch.equal(logits_of(loaded), logits_of(model))
+    assert loaded.generate(torch.tensor([[5, 6]]), min_new_tokens=3).shape == (1, 5)
+
+
+def test_conv1d_is_transposed():
+    conv = tiny_gpt2().transformer.h[0].mlp.c_fc
+    layer, x = sprat.Linear.from_linear(conv), torch.randn(3, 40)
+    conv.weight.data = layer.dequantize().T
+    torch.testing.assert_close(layer(x), conv(x))
+    assert sprat.Linear.from_linear(conv).dequantize().shape == (160, 40)
+
+
+def test_another_dtype_leaves_the_quantized_weights_alone(saved):
+    plain, other = sprat.load(saved), sprat.load(saved, dtype=torch.float16)
+    assert logits_of(other).dtype == torch.float16
+    first, second = (
+        m.model.layers[0].mlp.up_proj.dequantize(torch.float32) for m in (plain, other)
+    )
+    assert torch.equal(first, second)
+
+
+def test_saved_on_one_device_and_loaded_on_another(saved, gpu):
+    before = (saved / "model.safetensors").read_bytes()
+    on_cpu, on_gpu = (sprat.load(saved, device=d, dtype=torch.bfloat16) for d in ("cpu", gpu))
+    torch.testing.assert_close(logits_of(on_gpu).cpu(), logits_of(on_cpu), rtol=0, atol=0.01)
+    sprat.save(on_gpu, saved)
+    torch.testing.assert_close(
+        safetensors.torch.load_file(saved / "model.safetensors"),
+        safetensors.torch.load(before),
+        rtol=0,
+        atol=0,
+    )
+
+
+def test_format_version_1_still_opens():
+    folder = TESTS / "models" / "fixtures" / "version-1"
+    expected = safetensors.torch.load_file(folder / "expected.safetensors")["logits"]
+    torch.testing.assert_close(logits_of(sprat.load(folder, dtype=torch.float32)), expected)
+
+
+def test_a_loaded_model_does_not_depend_on_its_files(saved):
+    model = sprat.load(saved)
+    expected, path = logits_of(model), saved / "model.safetensors"
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert torch.equal(logits_of(model), expected)
+
+
+def test_transformers_alone_fails_rather_than_lose_weights(saved):
+    with pytest.raises((RuntimeError, ValueError), match="mismatch|sprat"):
+        transformers.AutoModelForCausalLM.from_pretrained(saved)
+
+
+def edit_config(change):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text())
+        change(config)
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return edit
+
+
+def edit_manifest(**changes):
+    return edit_config(lambda config: config["quantization_config"].update(changes))
+
+
+def edit_scheme(**changes):
+    return edit_config(lambda config: config["quantization_config"]["schemes"][0].update(changes))
+
+
+def edit_tensors(change):
+    def edit(folder):
+        tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+        change(tensors)
+        safetensors.torch.save_file(tensors, folder / "model.safetensors")
+
+    return edit
+
+
+def cut(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+
+
+UP = "model.layers.1.mlp.up_proj"
+DAMAGE = {
+    "model.safetensors is damaged": cut("model.safetensors"),
+    "config.json is not valid JSON": cut("config.json"),
+    "not a quantized model": edit_config(lambda config: config.pop("quantization_config")),
+    "no architecture 'Nothing'": edit_config(
+        lambda config: config.update(architectures=["Nothing"])
+    ),
+    "format version 2.*upgrade sprat": edit_manifest(format_version=2),
+    "cannot read quant_method 'hqq'": edit_manifest(quant_method="hqq"),
+    "schemes in config.json are malformed": edit_manifest(schemes=[{"layers": ["a"]}]),
+    "unknown format 'w3'": edit_scheme(format="w3"),
+    "layer model.nowhere": edit_scheme(layers=["model.nowhere"]),
+    "weight_scale must be .* of shape": edit_scheme(group_size=32),
+    f"lacks tensor {UP}.weight_scale": edit_tensors(lambda t: t.pop(f"{UP}.weight_scale")),
+    "unexpected tensor extra": edit_tensors(lambda t: t.update(extra=torch.ones(1))),
+    "(?s)model.norm.*size mismatch": edit_tensors(
+        lambda t: t.update({"model.norm.weight": torch.ones(3)})
+    ),
+    f"(?s){UP}.*holds NaN": edit_tensors(lambda t: t[f"{UP}.weight_scale"].fill_(torch.nan)),
+}
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+def test_damage_is_named(saved, words):
+    DAMAGE[words](saved)
+    with pytest.raises(ValueError, match=words):
+        sprat.load(saved)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="it has no config.json"):
+        sprat.load(tmp_path)
+
+
+def test_a_config_saved_on_windows_loads(saved):
+    expected, path = logits_of(sprat.load(saved)), saved / "config.json"
+    path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert torch.equal(logits_of(sprat.load(saved)), expected)
+
+
+def test_a_save_that_runs_out_of_room_loses_nothing(saved):
+    (saved / "tokenizer.json").write_text("{}")
+    before, model = {f.name: f.read_bytes() for f in saved.iterdir()}, MODELS["tied"]()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="cannot write .*model.safetensors"):
+            sprat.save(model, saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {f.name: f.read_bytes() for f in saved.iterdir()} == before
+    sprat.save(model, saved)
+    assert {f.name for f in saved.iterdir()} == set(before)
+
+
+def test_only_transformers_models_are_saved(tmp_path):
+    with pytest.raises(TypeError, match="save state_dict"):
+        sprat.save(torch.nn.Sequential(), tmp_path)

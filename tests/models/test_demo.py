@@ -1,0 +1,35 @@
+import pytest
+
+from sprat.cli.main import main
+from support import run_python
+
+
+def figures(output, label):
+    (line,) = (line for line in output.splitlines() if line.startswith(label))
+    return [float(word) for word in line.removeprefix(label).split()]
+
+
+@pytest.mark.subprocess
+def test_with_no_network_it_compares_random_weights(tmp_path):
+    output = run_python(
+        "-m", "sprat", "demo", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path)
+    ).stdout
+    assert "No network" in output and "\nperplexity" not in output
+    assert figures(output, "size (MB)")[2] < 0.45
+    assert min(figures(output, "tokens a second")) > 0
+    assert "Kernel: " in output and "Kernel: reference" not in output
+
+
+def test_the_real_model_loses_no_more_than_plain_rounding_does(real_model_folder, capsys):
+    # float32 because torch's own bfloat16 is very slow on many CPUs.
+    arguments = ["--model", str(real_model_folder), "--device", "cpu", "--dtype", "float32"]
+    assert main(["demo", *arguments]) == 0
+    output = capsys.readouterr().out
+    original, _, ratio = figures(output, "perplexity")
+    assert 11 < original < 13 and 1 < ratio <= 1.35
+    assert "w4a16: The sky" in output and "Kernel: cpu" in output
+
+
+def test_a_model_that_was_asked_for_is_never_swapped_for_random_weights(tmp_path, capsys):
+    assert main(["demo", "--model", str(tmp_path)]) == 1
+    assert str(tmp_path) in capsys.readouterr().err

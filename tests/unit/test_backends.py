@@ -1,0 +1,117 @@
+import shutil
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import sprat
+from sprat.runtime.libraries import find_library
+from support import run_python
+
+
+def layer_of():
+    return sprat.Linear.from_linear(torch.nn.Linear(64, 8))
+
+
+def test_the_public_api_is_this_and_no_more():
+    names = "Linear backends explain formats load quantize save use_backend"
+    assert sprat.__all__ == names.split()
+
+
+def test_explain_accounts_for_every_back_end():
+    explanation = sprat.explain(layer_of())
+    assert explanation.backend == "cpu"
+    assert {"cpu", *explanation.others} == {status.name for status in sprat.backends()}
+    assert "not cuda: it runs on cuda devices, not cpu" in str(explanation)
+
+
+def test_use_backend_nests_and_stays_on_its_thread():
+    layer, seen = layer_of(), []
+    with sprat.use_backend("reference"):
+        with sprat.use_backend("cpu"):
+            seen.append(sprat.explain(layer).backend)
+        thread = threading.Thread(target=lambda: seen.append(sprat.explain(layer).backend))
+        thread.start()
+        thread.join()
+        seen.append(sprat.explain(layer).backend)
+    assert [*seen, sprat.explain(layer).backend] == ["cpu", "cpu", "reference", "cpu"]
+
+
+def test_a_back_end_that_cannot_run_raises_when_forced():
+    with pytest.raises(ValueError, match="unknown back end 'gpu'"), sprat.use_backend("gpu"):
+        pass
+    with pytest.raises(RuntimeError, match="the cuda back end"), sprat.use_backend("cuda"):
+        layer_of()(torch.ones(64))
+
+
+def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):
+    layer, x = layer_of(), torch.randn(3, 64)
+    expected = layer(x)
+    with pytest.warns(RuntimeWarning, match="not float32"):
+        torch.testing.assert_close(layer.to(gpu)(x.to(gpu)).cpu(), expected)
+
+
+@pytest.mark.subprocess
+def test_import_is_quick_and_starts_nothing():
+    run_python(
+        "-c",
+        """
+import sys, time, torch
+start = time.process_time()
+import sprat
+assert time.process_time() - start < 0.2
+assert not torch.cuda.is_initialized() and "libsprat" not in open("/proc/self/maps").read()
+assert not {"transformers", "torch._dynamo"} & set(sys.modules)
+""",
+    )
+
+
+FALL_BACK = """
+import warnings, torch, sprat
+warnings.simplefilter("always")
+layer, x = sprat.Linear.from_linear(torch.nn.Linear(65, 7)), torch.randn(3, 65)
+for _ in range(3):
+    torch.testing.assert_close(layer(x), x @ layer.dequantize().T + layer.bias)
+assert sprat.explain(layer).backend == "reference"
+"""
+
+
+def compiled(source):
+    def make(path):
+        if not shutil.which("cc"):
+            pytest.skip("no C compiler")
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-o", path, "-"], input=source, text=True, check=True
+        )
+
+    return make
+
+
+def truncated(path):
+    path.write_bytes(find_library("cpu").read_bytes()[:20000])
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize(
+    ("name", "make", "cause"),
+    [
+        ("cpu", truncated, "the file is truncated"),
+        ("cpu", compiled("int other;"), "it does not export sprat_backend"),
+        ("cpu", compiled("int v = 99; int* sprat_backend() { return &v; }"), "has version 99"),
+        ("torch", Path.touch, "file too short"),
+    ],
+    ids=["truncated", "no symbol", "other version", "empty binding"],
+)
+def test_a_broken_library_gives_one_warning_and_right_answers(tmp_path, name, make, cause):
+    path = tmp_path / f"libsprat_{name}.so"
+    make(path)
+    errors = run_python("-c", FALL_BACK, SPRAT_BACKEND_PATH=str(tmp_path), SPRAT_STRICT="0").stderr
+    assert errors.count("RuntimeWarning: sprat") == 1 and str(path) in errors and cause in errors
+
+
+@pytest.mark.subprocess
+def test_strict_makes_the_fallback_an_error():
+    result = run_python("-c", FALL_BACK, check=False, SPRAT_CPU_ISA="none", SPRAT_STRICT="1")
+    assert result.returncode == 1 and "SPRAT_STRICT is set (cpu: SPRAT_CPU_ISA" in result.stderr

@@ -1,0 +1,38 @@
+import json
+
+import pytest
+
+from sprat.cli.main import main
+
+
+def test_table_and_json_hold_the_same_figures(tmp_path, capsys):
+    file = tmp_path / "times.json"
+    assert main(["bench", "--shapes", "256x512", "--tokens", "4", "1", "--json", str(file)]) == 0
+    table, timings = capsys.readouterr().out, json.loads(file.read_text())["timings"]
+    kernels = list(dict.fromkeys(timing["kernel"] for timing in timings))
+    assert kernels[0].startswith("torch ") and kernels[-1].startswith("sprat ")
+    assert [timing["tokens"] for timing in timings] == [1, 4] * len(kernels)
+    assert all(t["microseconds"] > 0 and f"{t['microseconds']:.1f}" in table for t in timings)
+
+
+def test_a_peer_that_refuses_a_shape_is_left_out(capsys):
+    assert main(["bench", "--device", "cpu", "--shapes", "12x100", "--tokens", "1"]) == 0
+    output = capsys.readouterr()
+    assert "torch int4 is left out" in output.err and "sprat cpu" in output.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--shapes", "big"], "'big' is not llama-8b"),
+        (["--tokens", "0"], "not a positive whole number"),
+        (["--json", "no/such/folder.json"], "cannot write"),
+        (["--group-size", "100"], "group_size of w4a16 must be one of"),
+        (["--backend", "tpu"], "unknown back end 'tpu'"),
+        (["--device", "cuda:99"], "there is no device cuda:99"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, words, capsys):
+    with pytest.raises(SystemExit) as stop:
+        raise SystemExit(main(["bench", *arguments]))
+    assert stop.value.code != 0 and words in capsys.readouterr().err

@@ -1,0 +1,87 @@
+import random
+
+import pytest
+import torch
+
+import sprat
+from sprat.formats import integer
+from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from support import float_layer
+
+
+def quantized(weight, **options):
+    return sprat.Linear.from_linear(float_layer(weight), "w4a16", **options)
+
+
+def test_the_stored_form_means_what_the_docs_say():
+    tensors = {
+        CODES: torch.tensor([[0xF0, 0x38, 0x01]], dtype=torch.uint8),
+        SCALES: torch.tensor([[-0.5]], dtype=torch.float16),
+        ZEROS: torch.tensor([[3]], dtype=torch.uint8),
+    }
+    for zero_point, expected in [(True, [1.5, -6, -2.5, 0, 1]), (False, [4, -3.5, 0, 2.5, 3.5])]:
+        spec = WeightSpec("w4a16", 1, 5, 32, zero_point, torch.float16)
+        assert integer.dequantize_weight(StoredWeight(spec, tensors)).tolist() == [expected]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_weight_gets_the_nearest_level_of_a_tight_grid(seed):
+    draw = random.Random(seed)
+    n, k, group = draw.randint(1, 20), draw.randint(1, 700), draw.choice([32, 64, 128, 256, None])
+    zero_point, dtype = (
+        draw.random() < 0.5,
+        draw.choice([torch.float16, torch.bfloat16, torch.float32]),
+    )
+    weight = ((torch.randn(n, k) + draw.uniform(-2, 2)) * 10 ** draw.uniform(-1, 2)).to(dtype)
+    layer = quantized(weight, group_size=group, zero_point=zero_point)
+    state, result = layer.state_dict(), layer.dequantize(torch.float32)
+    for index, columns in enumerate(torch.arange(k).split(group or k)):
+        part, scale = weight[:, columns].float(), state[SCALES][:, index, None].float()
+        zero = state[ZEROS][:, index, None] if zero_point else 8
+        levels = scale * (torch.arange(16) - zero)
+        nearest = (part[:, :, None] - levels[:, None]).abs().amin(-1)
+        assert ((part - result[:, columns]).abs() <= nearest + 1e-5 * scale.abs()).all()
+        span = part.amax(1).clamp(min=0) - part.amin(1).clamp(max=0)
+        ideal = span / 15 if zero_point else part.abs().amax(1) / 8
+        torch.testing.assert_close(scale.abs()[:, 0], ideal, rtol=2**-8, atol=2**-24)
+
+
+def test_slabs_do_not_change_the_result(monkeypatch):
+    weight = torch.randn(37, 200)
+    whole = quantized(weight).state_dict()
+    monkeypatch.setattr(integer, "_SLAB_WEIGHTS", 1000)
+    torch.testing.assert_close(quantized(weight).state_dict(), whole, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("zero_point", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.float16, 6e4), (torch.float16, 1e-7), (torch.bfloat16, 3e38), (torch.float32, 1e-42)],
+)
+def test_extreme_weights_stay_finite(dtype, size, zero_point):
+    weight = (torch.linspace(-1, 1, 64) * size).to(dtype)[None]
+    assert quantized(weight, zero_point=zero_point).dequantize().isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"format": "int4"}, ValueError, "unknown format 'int4'; the formats are w4a16"),
+        ({"group_size": 100}, ValueError, "group_size of w4a16 must be one of"),
+        ({"group_size": -1}, ValueError, "None is one scale a channel"),
+        ({"group_size": 128.0}, ValueError, "group_size"),
+        ({"zero_point": "no"}, TypeError, "zero_point must be True or False"),
+    ],
+)
+def test_bad_options_are_named(options, error, words):
+    with pytest.raises(error, match=words):
+        sprat.Linear.from_linear(torch.nn.Linear(8, 8), **options)
+
+
+def test_what_is_not_a_float_linear_is_refused():
+    with pytest.raises(TypeError, match="got Conv2d"):
+        sprat.Linear.from_linear(torch.nn.Conv2d(1, 1, 1))
+    with pytest.raises(TypeError, match="not torch.float64"):
+        quantized(torch.ones(2, 2).double())
+    with pytest.raises(ValueError, match="empty"):
+        quantized(torch.ones(2, 0))
