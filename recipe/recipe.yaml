@@ -19,7 +19,7 @@ outputs:
   - staging:
       name: sprat-libraries
     requirements:
-      build: &compilers
+      build:
         - ${{ compiler('cxx') }}
         - ${{ stdlib('c') }}
         - if: cuda_compiler_version != "None"
@@ -54,7 +54,12 @@ outputs:
         overlinking_behavior: error
         missing_dso_allowlist: ["libtorch*.so"]
     requirements:
-      build: *compilers
+      # Repeated from the staging output, where conda-smithy does not look.
+      build:
+        - ${{ compiler('cxx') }}
+        - ${{ stdlib('c') }}
+        - if: cuda_compiler_version != "None"
+          then: ${{ compiler('cuda') }}
       run:
         - if: cuda_compiler_version == "None"
           then: libtorch >=2.10
