@@ -1,4 +1,7 @@
 // The `cpu` back end: its table, and the choice of instruction set.
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cstdlib>
 
 #include "abi/table.h"
@@ -14,16 +17,26 @@ struct Path {
   Gemm* gemm;
 };
 
+#ifdef __x86_64__
+// Linux saves AMX's registers only for a process that has asked. Older headers lack the names.
+bool may_use_tile_registers() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 // The fastest path that this processor has, unless SPRAT_CPU_ISA names one.
 Path choose_path() {
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
 #endif
   const Path paths[] = {
 #ifdef __x86_64__
-      {"avx512_bf16", avx512 && __builtin_cpu_supports("avx512bf16"), gemm_avx512_bf16},
+      {"amx", bf16 && __builtin_cpu_supports("amx-bf16") && may_use_tile_registers(), gemm_amx},
+      {"avx512_bf16", bf16, gemm_avx512_bf16},
       {"avx512", avx512, gemm_avx512},
       {"avx2", avx2, gemm_avx2},
 #endif

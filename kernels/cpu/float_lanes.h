@@ -22,28 +22,27 @@ struct FloatLanes {
   static constexpr int kLanes = Lanes;
   static constexpr int kRegisters = Registers;
   static constexpr int kOperandDepth = 1;  // Inputs that one multiply consumes.
+  static constexpr int kMatrixTokens = 0;  // Rows of a matrix unit, if there is one.
+
+  struct ThreadScope {};
 
   using Sums = typename VectorOf<float, Lanes>::type;
   using Words = typename VectorOf<uint32_t, Lanes>::type;
   using Ints = typename VectorOf<int32_t, Lanes>::type;
   using Operand = Sums;
-  using Zeros = Sums;
+  using Zeros = Ints;
   using Input = float;
 
   SPRAT_INLINE static Input stage(const void* x, int element, int64_t index) {
     return load_float(x, element, index);
   }
 
-  SPRAT_INLINE static Zeros prepare_zeros(Ints zeros) {
-    return __builtin_convertvector(zeros, Sums);
-  }
+  SPRAT_INLINE static Zeros prepare_zeros(Ints zeros) { return zeros; }
 
-  // code - zero, for input `step` of the word. A code is converted where it lies and scaled down by
-  // the subtraction's multiply-add, which saves a shift. The top one would read as negative.
+  // code - zero, for input `step` of the word.
   SPRAT_INLINE static Operand decode(Words words, Zeros zeros, int step) {
     const int bit = 4 * (step / 2) + 16 * (step % 2);
-    if (bit == 28) return __builtin_convertvector(Ints(words >> 28), Sums) - zeros;
-    return __builtin_convertvector(Ints(words & 15u << bit), Sums) * (1.0f / (1 << bit)) - zeros;
+    return __builtin_convertvector(Ints(words >> bit & 15) - zeros, Sums);
   }
 
   SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {

@@ -22,12 +22,14 @@ class StripGemm {
 
   static constexpr int kStripVectors = kStripChannels / Isa::kLanes;
   static constexpr int kWordSteps = kWordCodes / Isa::kOperandDepth;
-  // Few tokens: weights are decoded in registers as they are used.
-  static constexpr int kDirectTokens = Isa::kRegisters / 8;
-  static constexpr int kDirectVectors = 4;
-  // Many tokens: a run is decoded once into a panel in L1, and sums fill 3/4 of the registers.
-  static constexpr int kPanelTokens = 6;
-  static constexpr int kPanelVectors = Isa::kRegisters / 8;
+  // Up to this many tokens, weights are decoded in registers as they are used. For more, a run is
+  // decoded once into a panel that stays in L1.
+  static constexpr int kDirectTokens = Isa::kMatrixTokens ? 2 : 4;
+  // The sums of a full tile take 3/4 of the registers.
+  static constexpr int kTileTokens = 6;
+  static constexpr int kTileVectors = Isa::kRegisters / 8;
+  // One token needs this many independent sums to cover the latency of a multiply-add.
+  static constexpr int kLoneTokenVectors = 4;
 
   struct Run {
     const uint32_t* words;
@@ -49,6 +51,7 @@ class StripGemm {
   void compute(int64_t strip, int64_t first_token) {
     const SpratWeight& weight = problem_.weight;
     const Layout layout(weight);
+    [[maybe_unused]] const typename Isa::ThreadScope scope;
     const auto* packed = static_cast<const uint8_t*>(problem_.packed);
     const int64_t group_size =
         weight.group_size ? weight.group_size : round_up(weight.k, kBlockInputs);
@@ -62,8 +65,10 @@ class StripGemm {
           reinterpret_cast<const uint32_t*>(packed) + layout.word_index(strip, k / kWordCodes);
       run.x = staged_ + k / kBlockInputs * tokens_ * kBlockInputs + k % kBlockInputs;
       run.word_rows = ceil_div(at_most(weight.k - k, run_inputs), kWordCodes);
-      if (tokens_ <= kDirectTokens) {
-        add_directly(run);
+      if (tokens_ == 1) {
+        add_directly<1, kLoneTokenVectors>(run);
+      } else if (tokens_ <= kDirectTokens) {
+        add_directly<kDirectTokens, kTileVectors>(run);
       } else {
         add_through_panel(run);
       }
@@ -90,31 +95,35 @@ class StripGemm {
     }
   }
 
-  // A narrow tile walks the strip with a stride, which the hardware does not fetch ahead well.
+  // Asks for the weights 16 KB ahead, four pages at a time: one stream keeps too few reads in
+  // flight on a server's memory.
   SPRAT_INLINE static void prefetch_row(const Run& run, int row, int vector, int vectors) {
-    constexpr int kRowsAhead = 32, kLineWords = 16;
-    const uint32_t* words = run.words + (row + kRowsAhead) * kStripChannels + vector * Isa::kLanes;
-    SPRAT_UNROLL for (int word = 0; word < vectors * Isa::kLanes; word += kLineWords) {
-      __builtin_prefetch(words + word);
+    constexpr uintptr_t kPage = 4096, kPages = 4, kWindow = kPages * kPage;
+    constexpr uintptr_t kRowBytes = 4 * kStripChannels, kLineBytes = 64;
+    const uintptr_t now = reinterpret_cast<uintptr_t>(run.words + row * kStripChannels);
+    const uintptr_t turn = now % kWindow / kRowBytes;
+    const uintptr_t ahead =
+        (now / kWindow + 1) * kWindow + turn % kPages * kPage + turn / kPages * kRowBytes;
+    SPRAT_UNROLL for (uintptr_t byte = 0; byte < vectors * sizeof(Sums); byte += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<void*>(ahead + vector * sizeof(Sums) + byte), 0, 2);
     }
   }
 
+  template <int Tokens, int Vectors>
   SPRAT_INLINE void add_directly(const Run& run) {
-    for (int vector = 0; vector < kStripVectors; vector += kDirectVectors) {
-      add_tile<kDirectTokens, kDirectVectors>(run, tokens_, 0, vector,
-                                              [&](int row, int step, int v) {
-                                                if (step == 0 && v == 0)
-                                                  prefetch_row(run, row, vector, kDirectVectors);
-                                                return run.weights(row, step, vector + v);
-                                              });
+    for (int vector = 0; vector < kStripVectors; vector += Vectors) {
+      add_tile<Tokens, Vectors>(run, tokens_, 0, vector, [&](int row, int step, int v) {
+        if (step == 0 && v == 0) prefetch_row(run, row, vector, Vectors);
+        return run.weights(row, step, vector + v);
+      });
     }
   }
 
   SPRAT_INLINE void add_through_panel(const Run& run) {
-    for (int vector = 0; vector < kStripVectors; vector += kPanelVectors) {
+    for (int vector = 0; vector < kStripVectors; vector += kTileVectors) {
       for (int row = 0; row < run.word_rows; ++row) {
-        prefetch_row(run, row, vector, kPanelVectors);
-        SPRAT_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        prefetch_row(run, row, vector, kTileVectors);
+        SPRAT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
           Operand decoded[kWordSteps];
           SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) {
             decoded[step] = run.weights(row, step, vector + v);
@@ -124,10 +133,38 @@ class StripGemm {
           }
         }
       }
-      for (int token = 0; token < tokens_; token += kPanelTokens) {
-        add_tile<kPanelTokens, kPanelVectors>(
-            run, tokens_ - token, token, vector,
-            [&](int row, int step, int v) { return panel_[row][step][v]; });
+      if constexpr (Isa::kMatrixTokens > 0) {
+        add_with_matrix_unit(run);
+      } else {
+        for (int token = 0; token < tokens_; token += kTileTokens) {
+          add_tile<kTileTokens, kTileVectors>(
+              run, tokens_ - token, token, vector,
+              [&](int row, int step, int v) { return panel_[row][step][v]; });
+        }
+      }
+    }
+  }
+
+  SPRAT_INLINE void add_with_matrix_unit(const Run& run) {
+    static_assert(kTileVectors == kStripVectors);
+    // The unit reads whole matrices. x is zero past K, but stale memory might hold NaN.
+    const int rows = round_up(run.word_rows, Isa::kMatrixInputs / kWordCodes);
+    for (int row = run.word_rows; row < rows; ++row)
+      __builtin_memset(panel_[row], 0, sizeof panel_[0]);
+    // Each matrix of sums is scaled a turn late, while the unit works on the next.
+    constexpr int kRows = Isa::kMatrixTokens;
+    Sums sums[2][kRows][kStripVectors];
+    const int turns = ceil_div(tokens_, kRows);
+    for (int turn = 0; turn <= turns; ++turn) {
+      const Input* x = run.x + turn * kRows * kBlockInputs;
+      if (turn < turns) Isa::multiply_matrices(sums[turn % 2], x, panel_[0][0], rows * kWordCodes);
+      if (turn == 0) continue;
+      const int first = (turn - 1) * kRows;
+      for (int t = 0; t < at_most(tokens_ - first, kRows); ++t) {
+        SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+          __builtin_prefetch(x + (kRows + t) * kBlockInputs + v * Isa::kMatrixInputs);
+          totals_[first + t][v] += sums[1 - turn % 2][t][v] * run.scales[v];
+        }
       }
     }
   }
@@ -179,7 +216,7 @@ class StripGemm {
   const SpratProblem problem_;
   const Input* const staged_;
   const int tokens_;
-  Operand panel_[kBlockInputs / kWordCodes][kWordSteps][kPanelVectors];
+  Operand panel_[kBlockInputs / kWordCodes][kWordSteps][kTileVectors];
   Sums totals_[kBatchTokens][kStripVectors];
 };
 

@@ -1,14 +1,31 @@
 #include "cpu/layout.h"
 
+#include <sys/mman.h>
+
 #include "cpu/parallel.h"
 
 namespace sprat::cpu {
 
+namespace {
+
 constexpr int kWordPairs = kWordCodes / 2;
+
+// Decoding streams every weight once a token, and with small pages waits on page-table walks. This
+// is only advice, and must come before the memory is first written.
+void ask_for_huge_pages(void* memory, int64_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t begin = round_up(address, kHugePage),
+                  end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 void pack(const SpratWeight& weight, const SpratStored& from, void* to,
           const SpratContext& context) {
   const Layout layout(weight);
+  ask_for_huge_pages(to, layout.bytes());
   parallel_each(context, layout.strips * kStripChannels, weight.k, [=](int64_t channel) {
     const int64_t strip = channel / kStripChannels;
     uint32_t* words = static_cast<uint32_t*>(to) + channel % kStripChannels;

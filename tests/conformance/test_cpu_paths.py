@@ -9,7 +9,7 @@ pytestmark = pytest.mark.subprocess
 STATUS = "import sprat; print(next(b for b in sprat.backends() if b.name == 'cpu'))"
 
 
-@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "avx512_bf16"])
+@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "avx512_bf16", "amx"])
 def test_each_instruction_set_conforms(request, isa):
     if "cpu" not in (request.config.getoption("backend") or ["cpu"]):
         pytest.skip("the cpu back end is not being tested")

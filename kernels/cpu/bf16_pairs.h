@@ -1,0 +1,40 @@
+// Traits for bf16 inputs on AVX-512's dot product, which takes two inputs a lane. Nothing is
+// rounded: code - zero is exact in bf16, and the sums are fp32.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/float_lanes.h"
+
+namespace sprat::cpu {
+
+struct Bf16Pairs : FloatLanes<16, 32> {
+  static constexpr int kOperandDepth = 2;
+
+  using Operand = __m512bh;
+  using Zeros = Words;
+  using Input = uint16_t;
+
+  SPRAT_INLINE static Input stage(const void* x, int, int64_t index) {
+    return static_cast<const Input*>(x)[index];
+  }
+
+  // 16 - zero in every byte: adding a code gives an index into the table of -16 to 15.
+  SPRAT_INLINE static Zeros prepare_zeros(Ints zeros) { return Words(16 - zeros) * 0x01010101; }
+
+  SPRAT_INLINE static Operand decode(Words words, Zeros zeros, int step) {
+    constexpr VectorOf<uint16_t, 32>::type kIntegers = {
+        0xc180, 0xc170, 0xc160, 0xc150, 0xc140, 0xc130, 0xc120, 0xc110, 0xc100, 0xc0e0, 0xc0c0,
+        0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80, 0x0000, 0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0,
+        0x40c0, 0x40e0, 0x4100, 0x4110, 0x4120, 0x4130, 0x4140, 0x4150, 0x4160, 0x4170};
+    const Words indices = (words >> 4 * (step % 2) & 0x0f0f0f0f) + zeros;
+    return Operand(
+        _mm512_permutexvar_epi16(__m512i(indices >> 8 * (step / 2)), __m512i(kIntegers)));
+  }
+
+  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
+    return _mm512_dpbf16_ps(sums, weights, Operand(_mm512_set1_epi32(load_vector<int32_t>(x))));
+  }
+};
+
+}  // namespace sprat::cpu
