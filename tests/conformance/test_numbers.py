@@ -36,6 +36,19 @@ def test_every_code_and_zero_point_in_every_place_of_a_word(target):
         case.check_exact(rows)
 
 
+@pytest.mark.parametrize("exponent", [-80, -20, 0, 25])
+@pytest.mark.parametrize("zero_point", [False, True])
+def test_the_whole_range_of_bfloat16_scales(target, format, zero_point, exponent):
+    if target.dtype == torch.float16:
+        pytest.skip("such weights do not fit float16")
+    stored = make_case(target, format, 256, 128, zero_point=zero_point).stored
+    stored.tensors[SCALES].uniform_(1, 1.99).mul_(2.0**exponent)
+    case = Case(sprat.Linear(stored, None, target.dtype), stored)
+    identity = torch.eye(128, device=target.device, dtype=target.dtype)
+    for rows in (identity, identity[:5]):
+        case.check_exact(rows)
+
+
 def test_packing_loses_nothing(backend, format):
     sizes = [(1, 1), (12, 128), (131, 577)]
     for (n, k), group_size, zero_point in itertools.product(

@@ -56,7 +56,7 @@ def test_slabs_do_not_change_the_result(monkeypatch):
 @pytest.mark.parametrize("zero_point", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size"),
-    [(torch.float16, 6e4), (torch.float16, 1e-7), (torch.bfloat16, 3e38), (torch.float32, 1e-42)],
+    [(torch.float16, 6e4), (torch.float16, 1e-7), (torch.bfloat16, 6e7), (torch.float32, 1e-42)],
 )
 def test_extreme_weights_stay_finite(dtype, size, zero_point):
     weight = (torch.linspace(-1, 1, 64) * size).to(dtype)[None]
@@ -83,5 +83,7 @@ def test_what_is_not_a_float_linear_is_refused():
         sprat.Linear.from_linear(torch.nn.Conv2d(1, 1, 1))
     with pytest.raises(TypeError, match="not torch.float64"):
         quantized(torch.ones(2, 2).double())
+    with pytest.raises(ValueError, match=r"holds 1e\+09, and the limit is 2\^26"):
+        quantized(torch.full((2, 2), -1e9))
     with pytest.raises(ValueError, match="empty"):
         quantized(torch.ones(2, 0))

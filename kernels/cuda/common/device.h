@@ -1,6 +1,7 @@
-// Facts about a GPU, as the planners need them.
+// What the planners share: facts about a GPU, and how times combine.
 #pragma once
 
+#include <cmath>
 #include <string>
 
 namespace sprat::cuda {
@@ -13,6 +14,13 @@ struct Device {
 
 inline std::string capability_name(int capability) {
   return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
+}
+
+// The time of two activities that overlap, but not perfectly: the fourth root of their fourth
+// powers.
+inline double overlapped(double first, double second) {
+  first *= first, second *= second;
+  return std::sqrt(std::sqrt(first * first + second * second));
 }
 
 constexpr int kMaxDevices = 64;

@@ -1,6 +1,8 @@
 // The arguments of a GEMM kernel, and the order of its tiles.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/common/layout.h"
 
 namespace sprat::cuda {
@@ -32,6 +34,8 @@ struct Gemm {
         zero_point(problem.weight.zero_point),
         bf16(problem.element == SPRAT_BF16),
         foreign_scales(problem.element != problem.weight.scale_element) {}
+
+  int groups_per_block() const { return std::max(kBlockInputs >> group_shift, 1); }
 };
 
 struct TileIndex {

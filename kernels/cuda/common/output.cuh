@@ -15,7 +15,7 @@ constexpr int kFragmentTokens = 8;
 
 // Writes an even channel and the next. A warp fills whole 32-byte sectors this way, with no trip
 // through shared memory.
-template <class Half>
+template <class Decoder>
 class ChannelPairWriter {
  public:
   SPRAT_DEVICE ChannelPairWriter(const Gemm& gemm, int channel)
@@ -43,7 +43,8 @@ class ChannelPairWriter {
 #pragma unroll
     for (int pair = 0; pair < Sums / 2; ++pair) {
       const int sum = pair / 2 * 4 + pair % 2, row = pair / 2 * kFragmentTokens + pair % 2;
-      const uint32_t bits = pair_bits(Half::round({even_(sums[sum]), odd_(sums[sum + 2])}));
+      const uint32_t bits = pair_bits(Decoder::Half::round(
+          {even_(sums[sum] * Decoder::kSumFactor), odd_(sums[sum + 2] * Decoder::kSumFactor)}));
       uint16_t* to = first + int64_t{row} * gemm_.n;
       if (row >= tokens) continue;
       if constexpr (Aligned) {

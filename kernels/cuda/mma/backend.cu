@@ -31,11 +31,9 @@ struct Backend : CommonBackend {
     const Gemm gemm = prepare(problem, workspace, context);
     const Plan plan = choose_plan(gemm, device_facts(context.device));
     void* partials = static_cast<uint8_t*>(workspace) + aligned_input_bytes(problem);
-    if (gemm.bf16) {
-      launch<Int4Decoder<Bf16>>(gemm, plan, partials, context);
-    } else {
-      launch<Int4Decoder<Fp16>>(gemm, plan, partials, context);
-    }
+    with_decoder(gemm, [&]<class Decoder>(std::type_identity<Decoder>) {
+      launch<Decoder>(gemm, plan, partials, context);
+    });
   }
 };
 

@@ -44,7 +44,6 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
   const WarpPlace place{warp, int(threadIdx.x % kWarpThreads), warp / kTile.strips(),
                         tile.channels * kTile.channels() + warp % kTile.strips() * kStripChannels,
                         tile.tokens * Tokens};
-  wait_for_earlier_kernels();
 
   StripSums<Tokens> sums = {};
   run_mainloop<Decoder, Stages>(gemm, place,
@@ -60,7 +59,7 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
     const int channel =
         place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
     if (partials.splits == 1) {
-      ChannelPairWriter<typename Decoder::Half>(gemm, channel).write(token, sums[fragment]);
+      ChannelPairWriter<Decoder>(gemm, channel).write(token, sums[fragment]);
       continue;
     }
 #pragma unroll
@@ -72,7 +71,7 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
 }
 
 template <class Decoder, int Tokens, int Slices>
-__global__ void __launch_bounds__(kThreads, Tokens > 16 ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, (Tile{Tokens, Slices}.resident()))
     gemm_kernel(const __grid_constant__ Gemm gemm, TileGrid grid, Partials partials) {
 #ifdef __CUDA_ARCH__
   if constexpr (Decoder::Half::kIsBf16 && __CUDA_ARCH__ < 800) {
@@ -85,21 +84,20 @@ __global__ void __launch_bounds__(kThreads, Tokens > 16 ? 2 : 4)
 
 // A kernel of its own needs no lock and no zeroed counter, so the workspace can come straight from
 // the allocator, and the order of the additions is fixed.
-template <class Half>
+template <class Decoder>
 __global__ void __launch_bounds__(kThreads)
     add_partials(const __grid_constant__ Gemm gemm, Partials partials) {
   const int index = blockIdx.x * kThreads + threadIdx.x;
   const int token = index / partials.channel_pairs * 2,
             channel = index % partials.channel_pairs * 2;
   wait_for_earlier_kernels();
-  let_next_kernel_start();
   if (token >= gemm.m || channel >= gemm.n) return;
   float sums[4] = {};
 #pragma unroll 8
   for (int split = 0; split < partials.splits; ++split) {
     accumulate(sums, partials.at(split, token, channel));
   }
-  ChannelPairWriter<Half>(gemm, channel).write(token, sums);
+  ChannelPairWriter<Decoder>(gemm, channel).write(token, sums);
 }
 
 template <class Decoder, int TileNumber = 0>
@@ -116,16 +114,18 @@ void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratCont
 
   const int architecture = code_architecture(context.device);
   const int shared_bytes = stage_count(architecture) * kStageBytes;
-  const bool early = architecture >= 90;
   const TileGrid grid = plan.grid(gemm);
   const Partials partials{static_cast<float4*>(workspace), plan.splits, ceil_div(gemm.m, 2),
                           gemm.layout.panels * kPanelChannels / 2};
   allow_shared_bytes<kKernel>(context.device, shared_bytes);
-  Launch{grid.count() * plan.splits, kThreads, shared_bytes, early}(context.stream, kKernel, gemm,
-                                                                    grid, partials);
+  Launch{grid.count() * plan.splits, kThreads, shared_bytes}(context.stream, kKernel, gemm, grid,
+                                                             partials);
   if (plan.splits == 1) return;
+  // Only this kernel starts early. The first would then crowd onto whichever multiprocessors were
+  // free at the time, and could take twice as long.
+  const bool early = architecture >= 90;
   Launch{ceil_div(partials.token_pairs * partials.channel_pairs, kThreads), kThreads, 0, early}(
-      context.stream, add_partials<typename Decoder::Half>, gemm, partials);
+      context.stream, add_partials<Decoder>, gemm, partials);
 }
 
 }  // namespace sprat::cuda::mma

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "cuda/common/output.cuh"
+#include "cuda/common/warp_mma.cuh"
+#include "cuda/mma/copies.cuh"
 #include "cuda/mma/plan.h"
-#include "cuda/mma/ptx.cuh"
 
 namespace sprat::cuda::mma {
 
@@ -137,7 +138,8 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
         decoders[fragment].decode(word_of(words[fragment], 2 * half + step), weights);
 #pragma unroll
         for (int t = 0; t < kTokenFragments; ++t) {
-          multiply_add<typename Decoder::Half>(sums[fragment] + 4 * t, weights, x[t] + 2 * step);
+          warp_multiply_add<typename Decoder::Half>(sums[fragment] + 4 * t, weights,
+                                                    x[t] + 2 * step);
         }
       }
     }

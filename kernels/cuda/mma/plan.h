@@ -16,6 +16,7 @@ constexpr int kWarps = 4;
 struct Tile {
   int tokens, slices;
 
+  SPRAT_INLINE constexpr int resident() const { return tokens > 16 ? 2 : 4; }
   SPRAT_INLINE constexpr int strips() const { return kWarps / slices; }
   SPRAT_INLINE constexpr int channels() const { return strips() * kStripChannels; }
   SPRAT_INLINE constexpr int steps(const Layout& layout) const {
@@ -42,15 +43,21 @@ struct Plan {
   }
 };
 
-// The time of a plan, in steps of a multiprocessor that is kept full.
+// Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
 inline double estimate(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr double kStep = 0.017, kStepToken = 0.0084, kStepLatency = 0.21, kFill = 1.5;
+  constexpr double kMemoryBytes = 3e6;
+  constexpr double kSecondKernel = 2.5, kSplit = 0.11, kPartialByte = 0.23e-6;
+
   const Tile tile = kTiles[plan.tile];
-  const double resident = ceil_div(plan.grid(gemm).count() * plan.splits, device.multiprocessors);
+  const double blocks = ceil_div(plan.grid(gemm).count() * plan.splits, device.multiprocessors);
+  const double turns = std::ceil(blocks / tile.resident());
   const double steps = ceil_div(tile.steps(gemm.layout), plan.splits);
-  // A lone block cannot hide its own latencies.
-  const double work = std::max(resident, 1.4) * (steps + 2);
-  const double step_bytes = double(kBlockBytes) * device.multiprocessors;
-  return work + (plan.splits > 1 ? 3 + plan.partial_bytes(gemm) / step_bytes : 0);
+  const double multiplying =
+      steps * (blocks * (kStep + kStepToken * tile.tokens) + turns * kStepLatency) + turns * kFill;
+  const double time = overlapped(multiplying, gemm.layout.bytes() / kMemoryBytes);
+  if (plan.splits == 1) return time;
+  return time + kSecondKernel + kSplit * plan.splits + kPartialByte * plan.partial_bytes(gemm);
 }
 
 inline Plan choose_plan(const Gemm& gemm, const Device& device) {

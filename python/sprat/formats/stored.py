@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from sprat.formats.table import FORMATS, format_named
 # The keys in a state dict. The codes take the name `weight` so that a loader that knows nothing of
 # sprat stops at their shape, where it would only warn of an unknown name.
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
+
+# Far above any real weight. It lets kernels move a power of two between scales and sums.
+SCALE_LIMIT = 2.0**26
 
 
 class Part(NamedTuple):
@@ -120,7 +124,15 @@ class StoredWeight:
                 )
         if self.device.type == "meta":
             return
-        if not self.tensors[SCALES].isfinite().all():
-            raise ValueError(f"{SCALES} holds NaN or infinity")
+        check_magnitudes(self.tensors[SCALES], SCALES)
         if self.spec.zero_point and int(self.tensors[ZEROS].max()) >= 1 << self.spec.bits:
             raise ValueError(f"{ZEROS} holds values that do not fit in {self.spec.bits} bits")
+
+
+def check_magnitudes(values: torch.Tensor, name: str) -> None:
+    """A weight that passes has scales that pass, since they are smaller than it."""
+    largest = float(torch.stack(values.detach().aminmax()).abs().max())
+    if not math.isfinite(largest):
+        raise ValueError(f"{name} holds NaN or infinity")
+    if largest >= SCALE_LIMIT:
+        raise ValueError(f"{name} holds {largest:.3g}, and the limit is 2^26")

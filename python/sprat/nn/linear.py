@@ -10,7 +10,7 @@ from torch import nn
 
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
 from sprat.formats.integer import quantize_weight
-from sprat.formats.stored import ZEROS, StoredWeight, WeightSpec
+from sprat.formats.stored import ZEROS, StoredWeight, WeightSpec, check_magnitudes
 from sprat.nn.float_layers import float_weight
 from sprat.nn.weight_view import WeightView
 from sprat.runtime import operators
@@ -214,8 +214,8 @@ def checked_spec(
     # bf16 has the range for any fp32 weight's scales.
     scale_dtype = weight.dtype if weight.dtype in SCALE_DTYPES else torch.bfloat16
     spec = WeightSpec(format, weight.shape[0], weight.shape[1], group_size, zero_point, scale_dtype)
-    if not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
-        raise ValueError("the weight holds NaN or infinity")
+    if not weight.is_meta:
+        check_magnitudes(weight, "the weight")
     return spec
 
 

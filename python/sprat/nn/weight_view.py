@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+_READ_ONLY = "the weight of a sprat.Linear is read-only; quantize a new one"
+
 
 class WeightView(torch.Tensor):
     """A read-only weight that is dequantized only if its values are used.
@@ -32,8 +34,11 @@ class WeightView(torch.Tensor):
         view.values_of = values_of
         return view
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
+
     # These three read a tensor's memory without going through an operator.
-    def __repr__(self, *, tensor_contents=None) -> str:  # type: ignore[no-untyped-def]
+    def __repr__(self, *, tensor_contents=None) -> str:  # type: ignore[no-untyped-def, override]
         return repr(self.values_of())
 
     def tolist(self) -> list[Any]:
@@ -48,6 +53,6 @@ class WeightView(torch.Tensor):
             view = args[0]
             return cls(view.values_of, view.shape, view.dtype, view.device)
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("the weight of a sprat.Linear is read-only; quantize a new one")
+            raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(cls, lambda view: view.values_of(), (args, kwargs or {}))
         return func(*args, **kwargs)

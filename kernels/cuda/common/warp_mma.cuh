@@ -1,33 +1,9 @@
-// Copies and tensor-core instructions of 8.0, with their stand-ins on 7.5.
+// The tensor-core multiply of one warp, and the load of its B operand.
 #pragma once
 
 #include "cuda/common/halves.cuh"
 
-namespace sprat::cuda::mma {
-
-// Copies 16 bytes to shared memory, or writes zeros without reading.
-SPRAT_DEVICE void copy_async(void* to, const void* from, bool read = true) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(read ? 16 : 0)
-               : "memory");
-#else
-  *static_cast<uint4*>(to) = read ? *static_cast<const uint4*>(from) : uint4{};
-#endif
-}
-
-SPRAT_DEVICE void commit_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-template <int StillPending>
-SPRAT_DEVICE void wait_for_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(StillPending) : "memory");
-#endif
-}
+namespace sprat::cuda {
 
 // Four 8 x 8 matrices; lanes 8i to 8i + 7 give the row addresses of matrix i.
 SPRAT_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
@@ -39,7 +15,7 @@ SPRAT_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
 
 // sums[16 x 8] += a[16 x 16] b[16 x 8]
 template <class Half>
-SPRAT_DEVICE void multiply_add(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+SPRAT_DEVICE void warp_multiply_add(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
 #define SPRAT_SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
 #if __CUDA_ARCH__ >= 800
 #define SPRAT_MMA(type)                                                      \
@@ -66,4 +42,4 @@ SPRAT_DEVICE void multiply_add(float* sums, const uint32_t (&a)[4], const uint32
 #undef SPRAT_SUMS
 }
 
-}  // namespace sprat::cuda::mma
+}  // namespace sprat::cuda
