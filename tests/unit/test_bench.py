@@ -3,6 +3,7 @@ import json
 import pytest
 
 from sprat.cli.main import main
+from support import tiny_llama
 
 
 def test_table_and_json_hold_the_same_figures(tmp_path, capsys):
@@ -21,6 +22,23 @@ def test_a_peer_that_refuses_a_shape_is_left_out(capsys):
     assert "torch int4 is left out" in output.err and "sprat cpu" in output.out
 
 
+def test_the_plot_has_a_line_for_each_kernel(tmp_path):
+    pytest.importorskip("matplotlib")
+    file = tmp_path / "plot.svg"
+    arguments = ["--device", "cpu", "--shapes", "64x128", "--tokens", "1", "8", "--plot", str(file)]
+    assert main(["bench", *arguments]) == 0
+    assert all(words in file.read_text() for words in ("sprat cpu", "torch int4", "speed-up"))
+
+
+def test_a_whole_model(tmp_path, capsys):
+    tiny_llama(hidden_size=256, intermediate_size=512).config.save_pretrained(tmp_path)
+    assert main(["bench", "--model", str(tmp_path), "--json", str(tmp_path / "times.json")]) == 0
+    plain, quantized = json.loads((tmp_path / "times.json").read_text())["models"]
+    assert quantized["megabytes"] < 0.4 * plain["megabytes"]
+    assert {"decode, eager", "prefill of 2048"} <= set(quantized["milliseconds"])
+    assert quantized["kernel"] in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -28,6 +46,7 @@ def test_a_peer_that_refuses_a_shape_is_left_out(capsys):
         (["--tokens", "0"], "not a positive whole number"),
         (["--json", "no/such/folder.json"], "cannot write"),
         (["--group-size", "100"], "group_size of w4a16 must be one of"),
+        (["--plot", "speed.txt"], "does not end in .png"),
         (["--backend", "tpu"], "unknown back end 'tpu'"),
         (["--device", "cuda:99"], "there is no device cuda:99"),
     ],

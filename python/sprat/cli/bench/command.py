@@ -1,14 +1,16 @@
-"""Time sprat's kernels beside torch's own, on the layers of a transformer block."""
+"""Time sprat's kernels beside torch's own and Humming's, on layers or on a whole model."""
 
 import argparse
+import importlib.util
 from pathlib import Path
 
 import torch
 
 import sprat
-from sprat.cli.bench import report
+from sprat.cli.bench import plot, report
 from sprat.cli.bench.contenders import Setting, contenders
 from sprat.cli.bench.layers import BLOCKS, Shape, time_block
+from sprat.cli.bench.model import LLAMA_8B, time_model
 from sprat.cli.options import add_layer_arguments, device_and_dtype, positive
 
 _DEFAULT_BLOCKS = {"cuda": ["llama-8b", "llama-70b"], "cpu": ["llama-8b"]}
@@ -30,25 +32,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-peers", action="store_true", help="time no other int4 kernel")
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="also write the figures")
 
+    parser.add_argument(
+        "--plot", type=_plot_file, metavar="FILE", help="draw speed-ups (png, svg, pdf)"
+    )
+    parser.add_argument(
+        "--model",
+        help=f"time decode and prefill on random weights: {LLAMA_8B}, a Hub name or a folder",
+    )
+
 
 def run(options: argparse.Namespace) -> None:
     device, dtype = device_and_dtype(options)
     setting = Setting(options.format, options.group_size, options.zero_point, device, dtype)
-    backends = options.backend or [_picked_backend(setting)]
+    default_shapes = [] if options.model else _DEFAULT_BLOCKS[device.type]
+    chosen_shapes = options.shapes or [_block(name) for name in default_shapes]
+    if options.plot and not chosen_shapes:
+        raise ValueError("--plot draws layers, so with --model it needs --shapes too")
+    backends = list(dict.fromkeys(options.backend or [_picked_backend(setting)]))
     for backend in backends:
         with sprat.use_backend(backend):
             _picked_backend(setting)  # Refuses now what would fail minutes into the run.
-    kernels = contenders(setting, list(dict.fromkeys(backends)), peers=not options.no_peers)
+    kernels = contenders(setting, backends, peers=not options.no_peers)
     tokens = sorted(set(options.tokens or _DEFAULT_TOKENS[device.type]))
-    print(", ".join(f"{key}: {value}" for key, value in report.describe_run(setting).items()))
+    description = report.describe_run(setting)
+    print(", ".join(f"{key}: {value}" for key, value in description.items()))
 
     torch.manual_seed(0)
-    blocks = []
-    for name, shapes in options.shapes or map(_block, _DEFAULT_BLOCKS[device.type]):
+    blocks, models = [], []
+    for name, shapes in chosen_shapes:
         blocks.append(time_block(name, shapes, tokens, kernels, setting))
         print(f"\n{report.block_table(blocks[-1])}", flush=True)
+    if options.model:
+        models = time_model(options.model, setting, backends)
+        print(f"\n{report.model_table(models)}")
     if options.json:
-        report.write_json(options.json, setting, blocks)
+        report.write_json(options.json, setting, blocks, models)
+    if options.plot:
+        plot.draw(options.plot, f"{setting.format} on {description['device']}", blocks)
 
 
 def _picked_backend(setting: Setting) -> str:
@@ -73,3 +93,11 @@ def _output_file(text: str) -> Path:
             f"cannot write {text}: it is not a file in a folder that exists"
         )
     return path
+
+
+def _plot_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text} does not end in .png, .svg or .pdf")
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("it needs matplotlib, which is not installed")
+    return _output_file(text)

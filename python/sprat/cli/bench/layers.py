@@ -31,6 +31,13 @@ class Timing:
     by_layer: list[float]
 
 
+def by_kernel(timings: list[Timing]) -> dict[str, list[Timing]]:
+    rows: dict[str, list[Timing]] = {}
+    for timing in timings:
+        rows.setdefault(timing.kernel, []).append(timing)
+    return rows
+
+
 @torch.inference_mode()
 def time_block(
     block: str, shapes: list[Shape], tokens: list[int], kernels: list[Contender], setting: Setting

@@ -1,4 +1,4 @@
-"""Timings as a table, as JSON and as a plot."""
+"""Timings as tables and as JSON."""
 
 import dataclasses
 import json
@@ -9,7 +9,8 @@ import torch
 
 import sprat
 from sprat.cli.bench.contenders import Setting
-from sprat.cli.bench.layers import Timing
+from sprat.cli.bench.layers import Timing, by_kernel
+from sprat.cli.bench.model import ModelTiming
 from sprat.cli.table import format_table
 from sprat.formats.elements import dtype_name
 
@@ -29,22 +30,30 @@ def describe_run(setting: Setting) -> dict[str, object]:
 
 def block_table(timings: list[Timing]) -> str:
     """For one block: a row for each kernel, and a column for each number of tokens."""
-    rows = _by_kernel(timings)
+    rows = by_kernel(timings)
     header = [f"{timings[0].block}, µs; tokens:", *(str(t.tokens) for t in rows[timings[0].kernel])]
     body = [[name, *(f"{t.microseconds:.1f}" for t in row)] for name, row in rows.items()]
     return format_table([header, *body])
 
 
-def write_json(path: Path, setting: Setting, blocks: list[list[Timing]]) -> None:
-    timings = [dataclasses.asdict(timing) for block in blocks for timing in block]
-    path.write_text(json.dumps({**describe_run(setting), "timings": timings}, indent=1) + "\n")
+def model_table(timings: list[ModelTiming]) -> str:
+    header = [f"{timings[0].model}, ms", *timings[0].milliseconds, "size (MB)"]
+    body = [
+        [t.kernel, *(f"{ms:.2f}" for ms in t.milliseconds.values()), f"{t.megabytes:.0f}"]
+        for t in timings
+    ]
+    return format_table([header, *body])
 
 
-def _by_kernel(timings: list[Timing]) -> dict[str, list[Timing]]:
-    rows: dict[str, list[Timing]] = {}
-    for timing in timings:
-        rows.setdefault(timing.kernel, []).append(timing)
-    return rows
+def write_json(
+    path: Path, setting: Setting, blocks: list[list[Timing]], models: list[ModelTiming]
+) -> None:
+    document = {
+        **describe_run(setting),
+        "timings": [dataclasses.asdict(timing) for block in blocks for timing in block],
+        "models": [dataclasses.asdict(timing) for timing in models],
+    }
+    path.write_text(json.dumps(document, indent=1) + "\n")
 
 
 def _processor() -> str:
