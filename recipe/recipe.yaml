@@ -76,6 +76,29 @@ outputs:
               then: lib/sprat/libsprat_cuda.so
 
   - package:
+      name: libsprat-sm90a
+    inherit: sprat-libraries
+    build:
+      skip: cuda_compiler_version == "None"
+      string: cuda${{ cuda_compiler_version | version_to_buildstring }}_h${{ hash }}_${{ build_number }}
+      files:
+        - lib/sprat/libsprat_sm90a.so
+      dynamic_linking:
+        overlinking_behavior: error
+    requirements:
+      build:
+        - ${{ compiler('cxx') }}
+        - ${{ stdlib('c') }}
+        - ${{ compiler('cuda') }}
+      run:
+        - ${{ pin_subpackage("libsprat", exact=True) }}
+    tests:
+      - package_contents:
+          strict: true
+          files:
+            - lib/sprat/libsprat_sm90a.so
+
+  - package:
       name: sprat
     build:
       skip: cuda_compiler_version != "None"

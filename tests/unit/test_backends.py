@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sprat
+from sprat.runtime.backends import status_on
 from sprat.runtime.libraries import find_library
 from support import run_python
 
@@ -51,6 +52,35 @@ def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):
     expected = layer(x)
     with pytest.warns(RuntimeWarning, match="not float32"):
         torch.testing.assert_close(layer.to(gpu)(x.to(gpu)).cpu(), expected)
+
+
+@pytest.mark.parametrize("capability", [(8, 6), (10, 0), (10, 3), (12, 0)])
+def test_the_hopper_add_on_is_for_9_0_alone(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    status = status_on.__wrapped__("sm90a", torch.device("cuda", 0))
+    assert not status.usable and "for compute capability 9.0, not" in status.detail
+
+
+WITHOUT_ADD_ON = """
+import pathlib, sys, torch, sprat
+sprat.runtime.libraries.library_folders = lambda: [pathlib.Path(sys.argv[1])]
+layer = sprat.Linear.from_linear(torch.nn.Linear(256, 64).half().cuda())
+x = torch.eye(256).half().cuda()
+torch.testing.assert_close(layer(x), layer.dequantize().T + layer.bias)
+print(sprat.explain(layer))
+"""
+
+
+@pytest.mark.subprocess
+def test_hopper_gets_the_add_on_and_works_without_it(gpu, tmp_path):
+    if torch.cuda.get_device_capability(gpu) != (9, 0) or not find_library("sm90a"):
+        pytest.skip("needs a Hopper GPU and libsprat-sm90a")
+    assert sprat.explain(layer_of().to(gpu, torch.float16)).backend == "sm90a"
+    for name in ("torch", "cpu", "cuda"):
+        shutil.copy(find_library(name), tmp_path)
+    explanation = run_python("-c", WITHOUT_ADD_ON, tmp_path, SPRAT_STRICT="1").stdout
+    assert explanation.startswith("cuda (")
+    assert "not sm90a: it would be faster here; install libsprat-sm90a" in explanation
 
 
 @pytest.mark.subprocess

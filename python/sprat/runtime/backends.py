@@ -18,12 +18,14 @@ class NativeBackend:
     name: str
     device_type: str
     package: str
+    capability: tuple[int, int] | None = None  # Of the only GPUs that an add-on is for.
 
 
 # Fastest first. Each library decides for itself which devices and weights it takes.
 NATIVE_BACKENDS = {
     row.name: row
     for row in [
+        NativeBackend("sm90a", "cuda", "libsprat-sm90a", capability=(9, 0)),
         NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
         NativeBackend("cpu", "cpu", "libsprat"),
     ]
@@ -75,11 +77,21 @@ def use_backend(name: str) -> Iterator[None]:
 def status_on(name: str, device: torch.device) -> BackendStatus:
     if name == REFERENCE:
         return BackendStatus(name, True, "plain PyTorch")
-    device_type = NATIVE_BACKENDS[name].device_type
-    if device.type != device_type:
-        return BackendStatus(name, False, f"it runs on {device_type} devices, not {device.type}")
-    if cause := _load(name):
-        return BackendStatus(name, False, cause)
+    row = NATIVE_BACKENDS[name]
+    if device.type != row.device_type:
+        return BackendStatus(
+            name, False, f"it runs on {row.device_type} devices, not {device.type}"
+        )
+    if row.capability:
+        # Before looking for the library, so that no one is told to install what would not help.
+        found = torch.cuda.get_device_capability(device)
+        if found != row.capability:
+            cause = "it is for compute capability {}.{}, not {}.{}".format(*row.capability, *found)
+            return BackendStatus(name, False, cause)
+        if find_library(name) is None:
+            return BackendStatus(name, False, f"it would be faster here; install {row.package}")
+    if failure := _load(name):
+        return BackendStatus(name, False, failure)
     return BackendStatus(name, *torch.ops.sprat.probe(name, device.index or 0))
 
 

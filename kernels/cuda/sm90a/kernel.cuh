@@ -1,0 +1,118 @@
+// The kernel of the `sm90a` back end, and its launch.
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include "cuda/common/launch.cuh"
+#include "cuda/sm90a/handover.cuh"
+#include "cuda/sm90a/producer.cuh"
+#include "cuda/sm90a/reduction.cuh"
+
+namespace sprat::cuda::sm90a {
+
+constexpr int kMostSharedBytes = 227 << 10;
+
+template <class Decoder, Tile kTile, int Span>
+SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
+  Mainloop<Decoder, kTile, Span> mainloop(arguments, warp, lane);
+  const Handover<kTile> handover(arguments, warp, lane);
+  Schedule schedule(arguments);
+  do {
+    const Segment segment = schedule.next();
+    const TileIndex tile = arguments.grid[segment.tile];
+    const int first_channel = tile.channels * kPanelChannels,
+              first_token = tile.tokens * kTile.tokens;
+    wait_for_earlier_kernels();
+    Sums<kTile> sums;
+    mainloop.run(segment.blocks.end - segment.blocks.begin, sums);
+
+    if (arguments.plan.splits > 1) {
+      return Reduction<Decoder, kTile>(arguments, warp, lane)
+          .finish(sums, first_channel, first_token);
+    }
+    if (segment.blocks.end < arguments.gemm.layout.blocks) {
+      handover.give(sums);
+      continue;
+    }
+    handover.take(segment.blocks.begin, sums);
+#pragma unroll
+    for (int strip = 0; strip < kTile.strips(); ++strip) {
+      const int channel = first_channel + warp_channel<kTile>(warp, strip) + lane_channel(lane);
+      ChannelPairWriter<Decoder>(arguments.gemm, channel)
+          .write(first_token + lane_token(lane), sums[strip]);
+    }
+  } while (schedule.has_more());
+}
+
+// By number, because nvcc cannot launch a kernel that has a struct for a template argument.
+template <class Decoder, int TileNumber, int Span>
+__global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumber].resident)
+    gemm_kernel(const __grid_constant__ Arguments arguments) {
+  constexpr Tile kTile = kTiles[TileNumber];
+  // The shuffle tells the compiler that the value is the same across the warp.
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0),
+            lane = threadIdx.x % kWarpThreads;
+  if (threadIdx.x < arguments.plan.stages) {
+    const Ring ring(arguments);
+    ring.filled(threadIdx.x).init(1);
+    ring.emptied(threadIdx.x).init(kTile.consumer_warps());
+    if (threadIdx.x == 0) {
+      ring.inbox_filled().init(1);
+      ring.cluster_drained().init(arguments.plan.splits * kTile.consumer_warps());
+    }
+    publish_barriers();
+  }
+  __syncthreads();
+  if (arguments.plan.splits > 1) sync_cluster();
+
+  if (warp >= kTile.consumer_warps()) {
+    if constexpr (kTile.trades_registers()) give_up_registers<40>();
+    if (warp == kTile.consumer_warps() && elect_one()) Producer<kTile>(arguments).run();
+  } else {
+    if constexpr (kTile.trades_registers()) take_registers<232>();
+    consume<Decoder, kTile, Span>(arguments, warp, lane);
+  }
+}
+
+// x as boxes of one chunk of inputs by one tile of tokens.
+inline CUtensorMap map_of_x(const Gemm& gemm, int tokens) {
+  // Through the runtime, so that the library loads where there is no driver.
+  static const auto encode = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault));
+    require(function, "the driver has no tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(gemm.k), cuuint64_t(gemm.m)},
+                   row_bytes = 2 * gemm.x_stride;
+  const cuuint32_t box[] = {kChunkInputs, cuuint32_t(tokens)}, steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<uint16_t*>(gemm.x), sizes,
+             &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(result == CUDA_SUCCESS, "the driver refused the tensor map of the input");
+  return map;
+}
+
+template <class Decoder, int Span, int TileNumber = 0>
+void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
+  if constexpr (TileNumber + 1 < std::size(kTiles)) {
+    if (plan.tile != TileNumber)
+      return launch<Decoder, Span, TileNumber + 1>(gemm, plan, workspace, context);
+  }
+  constexpr Tile kTile = kTiles[TileNumber];
+  constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
+  const Arguments arguments{map_of_x(gemm, kTile.tokens),
+                            gemm,
+                            plan,
+                            grid_of(kTile, gemm),
+                            SharedLayout(kTile, gemm, plan.stages, plan.splits),
+                            static_cast<uint8_t*>(workspace)};
+  allow_shared_bytes<kKernel>(context.device, kMostSharedBytes);
+  Launch{int64_t{plan.clusters} * plan.splits, kTile.threads(), arguments.shared.bytes,
+         /*early=*/true, plan.splits}(context.stream, kKernel, arguments);
+}
+
+}  // namespace sprat::cuda::sm90a

@@ -1,0 +1,51 @@
+// What the producer and the consumers of a thread block share: the ring of stages.
+#pragma once
+
+#include "cuda/sm90a/ptx.cuh"
+#include "cuda/sm90a/tiles.h"
+
+namespace sprat::cuda::sm90a {
+
+struct Arguments {
+  CUtensorMap x_map;
+  Gemm gemm;
+  Plan plan;
+  TileGrid grid;
+  SharedLayout shared;
+  uint8_t* workspace;
+};
+
+// The swizzle of x repeats every 1024 bytes.
+extern __shared__ __align__(1024) uint8_t shared_memory[];
+
+// One thread's position in the ring.
+class Ring {
+ public:
+  SPRAT_DEVICE explicit Ring(const Arguments& arguments)
+      : stages_(arguments.plan.stages),
+        base_(shared_address(shared_memory)),
+        barriers_(base_ + arguments.shared.barriers) {}
+
+  SPRAT_DEVICE uint32_t base() const { return base_; }
+  SPRAT_DEVICE int stage() const { return stage_; }
+  SPRAT_DEVICE Barrier inbox_filled() const { return {barriers_}; }
+  SPRAT_DEVICE Barrier cluster_drained() const { return {barriers_ + 8}; }
+  SPRAT_DEVICE Barrier filled(int stage) const { return {barriers_ + 16 + 16 * stage}; }
+  SPRAT_DEVICE Barrier emptied(int stage) const { return {barriers_ + 24 + 16 * stage}; }
+
+  SPRAT_DEVICE void wait_until_filled() const { filled(stage_).wait(lap_parity_); }
+  // On the first lap this asks about the phase before the first, which counts as ended.
+  SPRAT_DEVICE void wait_until_emptied() const { emptied(stage_).wait(lap_parity_ ^ 1); }
+
+  SPRAT_DEVICE void advance() {
+    if (++stage_ == stages_) stage_ = 0, lap_parity_ ^= 1;
+  }
+
+ private:
+  const int stages_;
+  const uint32_t base_, barriers_;
+  int stage_ = 0;
+  uint32_t lap_parity_ = 0;
+};
+
+}  // namespace sprat::cuda::sm90a

@@ -1,0 +1,118 @@
+// The rule that picks a tile and a way to divide K: the least time under a model of the kernel.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/common/device.h"
+#include "cuda/sm90a/tiles.h"
+
+namespace sprat::cuda::sm90a {
+
+struct Machine {
+  Device device;
+  // Clusters cannot straddle groups of multiprocessors, so some sizes leave a few unused.
+  int usable_by_cluster_size[kMostSplits + 1];
+};
+
+// Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
+inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
+  constexpr double kWarpStage = 0.077, kWarpStageToken = 0.0061;
+  constexpr double kWgmmaLeastStage = 0.24, kWgmmaStageToken = 0.0042;
+  constexpr double kStageLatency = 0.11, kStoreToken = 0.0089;
+  constexpr double kCrowding = 0.15, kCrowdingInThrees = 0.79;
+  constexpr double kMemoryBytes = 2.7e6, kL2Bytes = 9e6;
+  constexpr double kColdStart = 1.6;
+  constexpr double kReduction = 0.5, kReductionToken = 0.01, kReductionBlock = 0.15;
+  constexpr double kHandover = 0.88, kHandoverToken = 0.0069;
+
+  const Tile& tile = kTiles[plan.tile];
+  const int usable = machine.usable_by_cluster_size[plan.splits];
+  const double tiles = grid_of(tile, gemm).count(), blocks = gemm.layout.blocks;
+  // On the busiest multiprocessor: its segments of work, how many run at once, and in how many
+  // turns.
+  const bool shares = plan.shared_tiles > 0;
+  const double segments = shares ? tiles / usable : std::ceil(tiles * plan.splits / usable);
+  const double together =
+      shares ? plan.clusters / usable : std::min<double>(segments, tile.resident);
+  const double turns = shares ? segments / together : std::ceil(segments / tile.resident);
+  // Spare room lets the next kernel start early, but then idle multiprocessors get more of its
+  // blocks.
+  const bool has_room = together < tile.resident;
+  const double crowding = !has_room || shares ? 0
+                          : plan.splits == 3  ? kCrowdingInThrees
+                                              : kCrowding;
+
+  const double stage = tile.batch ? std::max(kWgmmaLeastStage, kWgmmaStageToken * tile.tokens)
+                                  : kWarpStage + kWarpStageToken * tile.tokens;
+  const double latency = tile.resident > 1 ? kStageLatency : 0;
+  const double multiplying =
+      std::ceil(blocks / plan.splits) * ((segments + crowding) * stage + turns * latency) +
+      std::ceil(turns) * kStoreToken * tile.tokens;
+  const double weight_bytes = kBlockBytes + Record::bytes(false);
+  const double x_bytes = 2 * kBlockInputs * std::min(tile.tokens, gemm.m);
+  const double reading = blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
+                                           tiles * (weight_bytes + x_bytes) / kL2Bytes);
+  double time = overlapped(multiplying, reading);
+  if (!has_room) time += kColdStart;
+  if (plan.splits > 1) {
+    time += turns * (kReduction + kReductionToken * tile.tokens + kReductionBlock * plan.splits);
+  }
+  if (shares) {
+    time += ceil_div(plan.clusters, plan.shared_tiles) * (kHandover + kHandoverToken * tile.tokens);
+  }
+  return time;
+}
+
+// Calls `visit` with every plan for this tile that is worth estimating, less its stage count.
+template <class Visit>
+void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit visit) {
+  const Tile& tile = kTiles[number];
+  const int multiprocessors = machine.device.multiprocessors, blocks = gemm.layout.blocks;
+  const int64_t tiles = grid_of(tile, gemm).count();
+  visit(Plan{number, 1, 0, int(at_most(tiles, multiprocessors * tile.resident)), 0});
+
+  const int crew = multiprocessors * at_most(tile.resident, 2);
+  for (int splits = 2; splits <= at_most(blocks, kMostSplits); ++splits) {
+    if (tiles * splits > multiprocessors * std::max(tile.resident, 2)) break;
+    if (machine.usable_by_cluster_size[splits]) visit(Plan{number, splits, 0, int(tiles), 0});
+  }
+
+  // Blocks that share tiles are at different places in K, so x must stay in L2. The limit on K
+  // keeps share_of within 32 bits.
+  const bool may_share = int64_t{2} * gemm.m * gemm.k <= 24 << 20 && blocks <= 4096;
+  if (may_share && tiles % crew && 5 * tiles >= crew && tiles * blocks >= 2 * crew) {
+    visit(Plan{number, 1, 0, crew, int(at_most(tiles, tiles % crew + crew))});
+  }
+}
+
+// As many as leave room for the tile's other resident blocks.
+inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kReservedByDriver = 1024;
+  const Tile& tile = kTiles[plan.tile];
+  const int room = device.shared_bytes / tile.resident - kReservedByDriver;
+  int stages = kMostStages;
+  while (SharedLayout(tile, gemm, stages, plan.splits).bytes > room) --stages;
+  return stages;
+}
+
+inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
+  Plan best{};
+  double best_time = INFINITY;
+  for (int number = 0; number < int(std::size(kTiles)); ++number) {
+    for_each_plan(number, gemm, machine, [&](const Plan& plan) {
+      const double time = estimate(plan, gemm, machine);
+      if (time < best_time) best = plan, best_time = time;
+    });
+    if (kTiles[number].tokens >= gemm.m) break;
+  }
+  best.stages = stage_count(best, gemm, machine.device);
+  return best;
+}
+
+inline int64_t handover_bytes(const Plan& plan) {
+  const Tile& tile = kTiles[plan.tile];
+  return plan.shared_tiles ? plan.clusters * tile.consumer_warps() * tile.parcel_bytes() : 0;
+}
+
+}  // namespace sprat::cuda::sm90a

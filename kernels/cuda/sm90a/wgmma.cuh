@@ -1,0 +1,96 @@
+// The warpgroup multiply: 64 channels from registers, times tokens from shared memory.
+#pragma once
+
+#include "cuda/common/halves.cuh"
+
+namespace sprat::cuda::sm90a {
+
+// Describes rows of 128 bytes in the copy engine's 128-byte swizzle. Adding bytes / 16 moves it.
+SPRAT_DEVICE uint64_t swizzled_rows(uint32_t address) {
+  constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
+  return (address & 0x3ffff) / 16 | kEightRowStride | kSwizzle128;
+}
+
+// Registers written before this may be read by the multiplies after it.
+SPRAT_DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+SPRAT_DEVICE void commit_multiplies() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int StillRunning>
+SPRAT_DEVICE void wait_for_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(StillRunning) : "memory");
+}
+
+// Stops the compiler from moving the computation or the use of registers across this point.
+template <int Count>
+SPRAT_DEVICE void pin(float (&registers)[Count]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value));
+}
+
+template <int Count>
+SPRAT_DEVICE void pin(uint32_t (&registers)[Count]) {
+#pragma unroll
+  for (uint32_t& value : registers) asm volatile("" : "+r"(value));
+}
+
+// The instruction names every accumulator, and only the preprocessor can spell such a list.
+// clang-format off
+#define SPRAT_4_AT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SPRAT_8_AT(i) SPRAT_4_AT(i), SPRAT_4_AT(i + 4)
+#define SPRAT_16_AT(i) SPRAT_8_AT(i), SPRAT_8_AT(i + 8)
+#define SPRAT_SUMS_4 SPRAT_4_AT(0)
+#define SPRAT_SUMS_8 SPRAT_SUMS_4, SPRAT_4_AT(4)
+#define SPRAT_SUMS_16 SPRAT_SUMS_8, SPRAT_8_AT(8)
+#define SPRAT_SUMS_24 SPRAT_SUMS_16, SPRAT_8_AT(16)
+#define SPRAT_SUMS_32 SPRAT_SUMS_24, SPRAT_8_AT(24)
+#define SPRAT_SUMS_48 SPRAT_SUMS_32, SPRAT_16_AT(32)
+#define SPRAT_SUMS_64 SPRAT_SUMS_48, SPRAT_16_AT(48)
+#define SPRAT_SUMS_80 SPRAT_SUMS_64, SPRAT_16_AT(64)
+#define SPRAT_SUMS_96 SPRAT_SUMS_80, SPRAT_16_AT(80)
+#define SPRAT_SUMS_128 SPRAT_SUMS_96, SPRAT_16_AT(96), SPRAT_16_AT(112)
+#define SPRAT_NAMES_4 "%0,%1,%2,%3"
+#define SPRAT_NAMES_8 SPRAT_NAMES_4 ",%4,%5,%6,%7"
+#define SPRAT_NAMES_16 SPRAT_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SPRAT_NAMES_24 SPRAT_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SPRAT_NAMES_32 SPRAT_NAMES_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SPRAT_NAMES_48 SPRAT_NAMES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SPRAT_NAMES_64 SPRAT_NAMES_48 \
+  ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SPRAT_NAMES_80 SPRAT_NAMES_64 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define SPRAT_NAMES_96 SPRAT_NAMES_80 \
+  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define SPRAT_NAMES_128 SPRAT_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107" \
+  ",%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119" \
+  ",%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define SPRAT_WGMMA(type, tokens, count, inputs)                                      \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type   \
+               " {" SPRAT_NAMES_##count "}, " inputs ", 1, 1, 1, 0;"                  \
+               : SPRAT_SUMS_##count                                                   \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+
+// sums[64 x tokens] += a[64 x 16] b[16 x tokens]
+#define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, inputs)                              \
+  template <class Half>                                                               \
+  SPRAT_DEVICE void multiply_add(float (&sums)[count], const uint32_t (&a)[4], uint64_t b) { \
+    if constexpr (Half::kIsBf16) SPRAT_WGMMA("bf16", tokens, count, inputs);          \
+    else SPRAT_WGMMA("f16", tokens, count, inputs);                                   \
+  }
+
+SPRAT_DEFINE_MULTIPLY_ADD(8, 4, "{%4,%5,%6,%7}, %8")
+SPRAT_DEFINE_MULTIPLY_ADD(16, 8, "{%8,%9,%10,%11}, %12")
+SPRAT_DEFINE_MULTIPLY_ADD(32, 16, "{%16,%17,%18,%19}, %20")
+SPRAT_DEFINE_MULTIPLY_ADD(48, 24, "{%24,%25,%26,%27}, %28")
+SPRAT_DEFINE_MULTIPLY_ADD(64, 32, "{%32,%33,%34,%35}, %36")
+SPRAT_DEFINE_MULTIPLY_ADD(96, 48, "{%48,%49,%50,%51}, %52")
+SPRAT_DEFINE_MULTIPLY_ADD(128, 64, "{%64,%65,%66,%67}, %68")
+SPRAT_DEFINE_MULTIPLY_ADD(160, 80, "{%80,%81,%82,%83}, %84")
+SPRAT_DEFINE_MULTIPLY_ADD(192, 96, "{%96,%97,%98,%99}, %100")
+SPRAT_DEFINE_MULTIPLY_ADD(256, 128, "{%128,%129,%130,%131}, %132")
+// clang-format on
+
+}  // namespace sprat::cuda::sm90a

@@ -1,0 +1,54 @@
+"""What the built libraries export, link and hold. None of this needs a GPU."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+import sprat
+from sprat.runtime.backends import NATIVE_BACKENDS
+from sprat.runtime.libraries import find_library
+from support import TESTS
+
+
+def inspect(name, tool, *options):
+    path = find_library(name)
+    if path is None or shutil.which(tool) is None:
+        pytest.skip(f"needs libsprat_{name}.so and {tool}")
+    return subprocess.run([tool, *options, path], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("name", NATIVE_BACKENDS)
+def test_a_back_end_exports_one_symbol(name):
+    symbols = inspect(name, "nm", "--dynamic", "--defined-only", "--format=just-symbols")
+    assert symbols.split() == ["sprat_backend"]
+
+
+@pytest.mark.parametrize("name", NATIVE_BACKENDS)
+def test_a_back_end_links_neither_torch_nor_cuda(name):
+    needed = re.findall(r"NEEDED.*\[(.*)\]", inspect(name, "readelf", "--dynamic"))
+    assert needed and not [library for library in needed if re.search("torch|c10|cuda", library)]
+
+
+def test_the_binding_uses_only_torchs_stable_c_functions():
+    symbols = inspect("torch", "nm", "--dynamic", "--undefined-only", "--demangle")
+    assert "aoti_torch_" in symbols and not re.search(r"\b(at|c10|torch)::|\b_?Py[A-Z_]", symbols)
+
+
+def test_the_core_holds_its_default_architectures_and_ptx():
+    listing = inspect("cuda", "cuobjdump", "--list-elf", "--list-ptx")
+    machine_code = {f"sm_{number}.cubin" for number in (75, 80, 90, 100, 120)}
+    assert set(re.findall(r"sm_\w+\.\w+", listing)) == machine_code | {"sm_80.ptx"}
+
+
+def test_the_hopper_add_on_holds_wgmma_and_tma_for_sm_90a_alone():
+    listing = inspect("sm90a", "cuobjdump", "--list-elf", "--list-ptx")
+    assert set(re.findall(r"sm_\w+\.\w+", listing)) == {"sm_90a.cubin"}
+    code = inspect("sm90a", "cuobjdump", "--dump-sass")
+    assert all(instruction in code for instruction in ("HGMMA.64x256x16", "UTMALDG", "UBLKCP"))
+
+
+def test_the_recipe_and_the_package_have_one_version():
+    recipe = (TESTS.parent / "recipe" / "recipe.yaml").read_text()
+    assert f'version: "{sprat.__version__}"' in recipe
