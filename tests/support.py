@@ -19,7 +19,7 @@ TESTS = Path(__file__).parent
 # Half a unit in the last place. For fp32 it is the drift of a long sum instead.
 ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-19}
 
-# (M, N, K) that between them reach every tile and schedule on an H100; unit/test_plans.py checks it.
+# (M, N, K) that reach every tile and schedule on an H100; unit/test_plans.py checks it.
 # fmt: off
 SCHEDULE_PROBLEMS = [
     (5, 232, 376), (5, 232, 1144), (5, 232, 2168), (5, 67816, 376),

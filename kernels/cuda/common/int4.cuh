@@ -86,14 +86,17 @@ class ShiftedNibbles {
 // A bare nibble is the subnormal code * 2^-133, or 2^-129 if high, and 8 * scale is exact, so the
 // result is still rounded once. No bf16 can undo so small a factor, so weights come out 2^32 too
 // small. That is why a scale must be below 2^26.
+template <class HalfType>  // A template, because 7.5 does not even declare the instruction.
 class SymmetricNibbles {
+  static_assert(HalfType::kIsBf16);
+
  public:
-  using Half = Bf16;
+  using Half = HalfType;
   static constexpr float kSumFactor = 0x1p32f;
 
   SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t*) {
     constexpr uint32_t kTwoTo101And97 = 0x70007200, kMinusTwoToMinus29 = 0xb100b100;
-    const Half::Pair pair = as_pair<Half>(load_scale_pair<Half>(gemm, scales));
+    const auto pair = as_pair<Half>(load_scale_pair<Half>(gemm, scales));
     scales_ = __hmul2(pair, as_pair<Half>(kTwoTo101And97));
     offsets_ = __hmul2(pair, as_pair<Half>(kMinusTwoToMinus29));
   }
@@ -109,12 +112,12 @@ class SymmetricNibbles {
   }
 
  private:
-  Half::Pair scales_, offsets_;
+  typename Half::Pair scales_, offsets_;
 };
 
 template <class Half>
 using Int4Decoder = WordDecoder<ShiftedNibbles<Half>>;
-using SymmetricInt4Decoder = WordDecoder<SymmetricNibbles>;
+using SymmetricInt4Decoder = WordDecoder<SymmetricNibbles<Bf16>>;
 
 // Calls `visit` with the type of the decoder that the problem needs.
 template <class Visit>
