@@ -17,6 +17,14 @@ SPRAT_INLINE Vector load_vector(const void* from) {
   return vector;
 }
 
+// Left to itself, GCC regroups an unrolled tile by accumulator and runs out of registers.
+template <class Vector>
+SPRAT_INLINE void keep_in_order([[maybe_unused]] Vector& vector) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(vector));
+#endif
+}
+
 template <int Lanes, int Registers>
 struct FloatLanes {
   static constexpr int kLanes = Lanes;

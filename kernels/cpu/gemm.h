@@ -69,6 +69,8 @@ class StripGemm {
         add_directly<1, kLoneTokenVectors>(run);
       } else if (tokens_ <= kDirectTokens) {
         add_directly<kDirectTokens, kTileVectors>(run);
+      } else if constexpr (Isa::kMatrixTokens > 0) {
+        add_with_matrix_unit(run);
       } else {
         add_through_panel(run);
       }
@@ -119,34 +121,36 @@ class StripGemm {
     }
   }
 
+  // The first tile fills the panel as it goes: decoding uses the pipes that multiplying leaves
+  // idle.
   SPRAT_INLINE void add_through_panel(const Run& run) {
     for (int vector = 0; vector < kStripVectors; vector += kTileVectors) {
-      for (int row = 0; row < run.word_rows; ++row) {
-        prefetch_row(run, row, vector, kTileVectors);
-        SPRAT_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          Operand decoded[kWordSteps];
-          SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) {
-            decoded[step] = run.weights(row, step, vector + v);
-          }
-          SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) {
-            panel_[row][step][v] = decoded[step];
-          }
-        }
-      }
-      if constexpr (Isa::kMatrixTokens > 0) {
-        add_with_matrix_unit(run);
-      } else {
-        for (int token = 0; token < tokens_; token += kTileTokens) {
-          add_tile<kTileTokens, kTileVectors>(
-              run, tokens_ - token, token, vector,
-              [&](int row, int step, int v) { return panel_[row][step][v]; });
-        }
+      add_tile<kDirectTokens, kTileVectors>(
+          run, kDirectTokens, 0, vector, [&](int row, int step, int v) {
+            if (step == 0 && v == 0) prefetch_row(run, row, vector, kTileVectors);
+            return panel_[row][step][v] = run.weights(row, step, vector + v);
+          });
+      for (int token = kDirectTokens; token < tokens_; token += kTileTokens) {
+        add_tile<kTileTokens, kTileVectors>(
+            run, tokens_ - token, token, vector,
+            [&](int row, int step, int v) { return panel_[row][step][v]; });
       }
     }
   }
 
   SPRAT_INLINE void add_with_matrix_unit(const Run& run) {
     static_assert(kTileVectors == kStripVectors);
+    for (int row = 0; row < run.word_rows; ++row) {
+      prefetch_row(run, row, 0, kStripVectors);
+      SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+        // Through registers, or each store would make the compiler load the word again.
+        Operand decoded[kWordSteps];
+        SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) decoded[step] =
+            run.weights(row, step, v);
+        SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) panel_[row][step][v] =
+            decoded[step];
+      }
+    }
     // The unit reads whole matrices. x is zero past K, but stale memory might hold NaN.
     const int rows = round_up(run.word_rows, Isa::kMatrixInputs / kWordCodes);
     for (int row = run.word_rows; row < rows; ++row)
@@ -186,6 +190,7 @@ class StripGemm {
           const Input* input = x + t * kBlockInputs + step * Isa::kOperandDepth;
           SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) {
             sums[t][v] = Isa::multiply_add(sums[t][v], operands[v], input);
+            keep_in_order(sums[t][v]);
           }
         }
       }
