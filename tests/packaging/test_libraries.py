@@ -49,6 +49,13 @@ def test_the_hopper_add_on_holds_wgmma_and_tma_for_sm_90a_alone():
     assert all(instruction in code for instruction in ("HGMMA.64x256x16", "UTMALDG", "UBLKCP"))
 
 
+@pytest.mark.parametrize("name", ["cuda", "sm90a"])
+def test_kernels_keep_their_state_in_registers(name):
+    """A few spilled words outside the loop are harmless; an object on the stack halves the speed."""
+    stacks = re.findall(r"STACK:(\d+)", inspect(name, "cuobjdump", "--dump-resource-usage"))
+    assert max(map(int, stacks)) <= 32
+
+
 def test_the_recipe_and_the_package_have_one_version():
     recipe = (TESTS.parent / "recipe" / "recipe.yaml").read_text()
     assert f'version: "{sprat.__version__}"' in recipe

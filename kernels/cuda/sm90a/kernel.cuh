@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
   if (threadIdx.x < arguments.plan.stages) {
     const Ring ring(arguments);
     ring.filled(threadIdx.x).init(1);
-    ring.emptied(threadIdx.x).init(kTile.consumer_warps());
+    ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads);
     if (threadIdx.x == 0) {
       ring.inbox_filled().init(1);
       ring.cluster_drained().init(arguments.plan.splits * kTile.consumer_warps());

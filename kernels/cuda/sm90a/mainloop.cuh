@@ -24,7 +24,7 @@ class Mainloop {
 
  public:
   SPRAT_DEVICE Mainloop(const Arguments& arguments, int warp, int lane)
-      : ring_(arguments), operands_(arguments, ring_, warp, lane), lane_(lane) {}
+      : ring_(arguments), operands_(arguments, warp, lane) {}
 
   SPRAT_DEVICE void run(int blocks, Sums<kTile>& sums) {
     Chains chains = {};
@@ -47,10 +47,12 @@ class Mainloop {
   // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
   SPRAT_DEVICE void run_by_warpgroup(int blocks, Chains& chains) {
     constexpr int kBatch = at_most(kTile.batch, kSpanSteps);
+    static_assert(kBatch < kBlockSteps, "a lone batch would be overwritten while it is read");
     int previous_stage = -1;
     pin_chains(chains);
 #pragma unroll 1
     for (; blocks > 0; --blocks) {
+      const Operands<kTile> operands = operands_.of_stage(ring_.stage());
       ring_.wait_until_filled();
       Decoder decoders[kStrips];
       uint4 words[kStrips];
@@ -60,8 +62,8 @@ class Mainloop {
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
           const int step = first + index / kStrips, strip = index % kStrips;
-          if (step % kChunkSteps == 0) words[strip] = operands_.words(step / kChunkSteps, strip);
-          if (step % kSpanSteps == 0) operands_.load_group(decoders[strip], step, strip);
+          if (step % kChunkSteps == 0) words[strip] = operands.words(step / kChunkSteps, strip);
+          if (step % kSpanSteps == 0) operands.load_group(decoders[strip], step, strip);
           decoders[strip].decode(word_of(words[strip], step % kChunkSteps), weights[index]);
           pin(weights[index]);
         }
@@ -70,7 +72,7 @@ class Mainloop {
         for (int index = 0; index < kBatch * kStrips; ++index) {
           const int step = first + index / kStrips, strip = index % kStrips;
           multiply_add<Half>(chains[step % kTile.chains][strip], weights[index],
-                             operands_.x_descriptor(step));
+                             operands.x_descriptor(step));
         }
         commit_multiplies();
         wait_for_multiplies<1>();
@@ -91,6 +93,7 @@ class Mainloop {
     constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
 #pragma unroll 1
     for (; blocks > 0; --blocks) {
+      const Operands<kTile> operands = operands_.of_stage(ring_.stage());
       ring_.wait_until_filled();
       Decoder decoders[kBlockSteps / kSpanSteps][kStrips];
       uint4 words[kBlockSteps / kChunkSteps][kStrips];
@@ -100,15 +103,14 @@ class Mainloop {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           if (step % kSpanSteps == 0)
-            operands_.load_group(decoders[step / kSpanSteps][strip], step, strip);
+            operands.load_group(decoders[step / kSpanSteps][strip], step, strip);
           if (step % kChunkSteps == 0)
-            words[step / kChunkSteps][strip] = operands_.words(step / kChunkSteps, strip);
+            words[step / kChunkSteps][strip] = operands.words(step / kChunkSteps, strip);
         }
 #pragma unroll
         for (int t = 0; t < kTokenFragments; ++t)
-          operands_.load_x(x[step / 2][t], step, t * kFragmentTokens);
+          operands.load_x(x[step / 2][t], step, t * kFragmentTokens);
       }
-      __syncwarp();
       release(ring_.stage());
       ring_.advance();
 #pragma unroll
@@ -132,13 +134,11 @@ class Mainloop {
       pin(chains[index / kStrips][index % kStrips]);
   }
 
-  SPRAT_DEVICE void release(int stage) const {
-    if (lane_ == 0) ring_.emptied(stage).arrive();
-  }
+  // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.
+  SPRAT_DEVICE void release(int stage) const { ring_.emptied(stage).arrive(); }
 
   Ring ring_;
   const Operands<kTile> operands_;
-  const int lane_;
 };
 
 }  // namespace sprat::cuda::sm90a

@@ -17,14 +17,14 @@ struct Machine {
 
 // Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
 inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
-  constexpr double kWarpStage = 0.077, kWarpStageToken = 0.0061;
-  constexpr double kWgmmaLeastStage = 0.24, kWgmmaStageToken = 0.0042;
-  constexpr double kStageLatency = 0.11, kStoreToken = 0.0089;
-  constexpr double kCrowding = 0.15, kCrowdingInThrees = 0.79;
-  constexpr double kMemoryBytes = 2.7e6, kL2Bytes = 9e6;
-  constexpr double kColdStart = 1.6;
-  constexpr double kReduction = 0.5, kReductionToken = 0.01, kReductionBlock = 0.15;
-  constexpr double kHandover = 0.88, kHandoverToken = 0.0069;
+  constexpr double kWarpStage = 0.089, kWarpStageToken = 0.0058;
+  constexpr double kWgmmaLeastStage = 0.24, kWgmmaStageToken = 0.0046;
+  constexpr double kStageLatency = 0.087, kStoreToken = 0.0057;
+  constexpr double kCrowding = 0.17, kCrowdingInThrees = 0.56;
+  constexpr double kMemoryBytes = 2.4e6, kL2Bytes = 8e6;
+  constexpr double kColdStart = 0.82;
+  constexpr double kReduction = 0.46, kReductionToken = 0.013, kReductionBlock = 0.11;
+  constexpr double kHandover = 0.48, kHandoverToken = 0.01;
 
   const Tile& tile = kTiles[plan.tile];
   const int usable = machine.usable_by_cluster_size[plan.splits];

@@ -30,6 +30,7 @@ class Reduction {
     if constexpr (!kTile.inbox_is_apart()) {
       // The inboxes overlay the rings, which every warp of the cluster must have finished with.
       const Barrier drained = Ring(arguments_).cluster_drained();
+      __syncwarp();
       if (lane_ < splits_) arrive_in_block(lane_, drained);
       drained.wait(0);
     }
