@@ -18,8 +18,8 @@ def time_layer(copies: Sequence[Layer], x: torch.Tensor) -> float:
     """Microseconds a call, taking the copies of a layer in turn."""
     if not x.is_cuda:
         return _time_on_cpu(copies, x)
-    # From 4096 tokens, reading the weight is a small part, and a long run only heats the chip.
-    calls = 2 if len(x) >= 4096 else max(16, len(copies))
+    # With many tokens, reading the weight is a small part, and a long run only heats the chip.
+    calls = max(16, len(copies)) if len(x) <= 512 else max(2, 8192 // len(x))
 
     def work() -> None:
         for call in range(calls):
