@@ -45,6 +45,8 @@ def time_graph(work: Callable[[], object]) -> float:
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
+    # A rest, or the next kernel would start with the clocks that this one's heat has left.
+    time.sleep(min(2e-3 * marks[0].elapsed_time(marks[-1]), 0.25))
     return 1e3 * float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)))
 
 
