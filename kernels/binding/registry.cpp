@@ -54,8 +54,9 @@ std::string load_backend(const std::string& name, const std::string& path) {
 const SpratBackend& loaded_backend(const std::string& name) {
   const std::shared_lock lock(registry_mutex);
   const auto found = registry.find(name);
-  if (found == registry.end())
+  if (found == registry.end()) {
     throw std::runtime_error("sprat: back end " + name + " is not loaded");
+  }
   return *found->second;
 }
 

@@ -121,8 +121,7 @@ class StripGemm {
     }
   }
 
-  // The first tile fills the panel as it goes: decoding uses the pipes that multiplying leaves
-  // idle.
+  // The first tile fills the panel as it goes: decoding uses pipes that multiplying leaves idle.
   SPRAT_INLINE void add_through_panel(const Run& run) {
     for (int vector = 0; vector < kStripVectors; vector += kTileVectors) {
       add_tile<kDirectTokens, kTileVectors>(
@@ -145,16 +144,19 @@ class StripGemm {
       SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
         // Through registers, or each store would make the compiler load the word again.
         Operand decoded[kWordSteps];
-        SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) decoded[step] =
-            run.weights(row, step, v);
-        SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) panel_[row][step][v] =
-            decoded[step];
+        SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) {
+          decoded[step] = run.weights(row, step, v);
+        }
+        SPRAT_UNROLL for (int step = 0; step < kWordSteps; ++step) {
+          panel_[row][step][v] = decoded[step];
+        }
       }
     }
     // The unit reads whole matrices. x is zero past K, but stale memory might hold NaN.
     const int rows = round_up(run.word_rows, Isa::kMatrixInputs / kWordCodes);
-    for (int row = run.word_rows; row < rows; ++row)
+    for (int row = run.word_rows; row < rows; ++row) {
       __builtin_memset(panel_[row], 0, sizeof panel_[0]);
+    }
     // Each matrix of sums is scaled a turn late, while the unit works on the next.
     constexpr int kRows = Isa::kMatrixTokens;
     Sums sums[2][kRows][kStripVectors];
@@ -177,8 +179,9 @@ class StripGemm {
   template <int Tokens, int Vectors, class Weights>
   SPRAT_INLINE void add_tile(const Run& run, int tokens, int token, int vector, Weights weights) {
     if constexpr (Tokens > 1) {
-      if (tokens < Tokens)
+      if (tokens < Tokens) {
         return add_tile<Tokens - 1, Vectors>(run, tokens, token, vector, weights);
+      }
     }
     Sums sums[Tokens][Vectors] = {};
     const Input* x = run.x + token * kBlockInputs;

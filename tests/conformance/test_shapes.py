@@ -71,6 +71,14 @@ def test_nothing_beside_the_input_is_read(target, format, k):
     make_case(target, format, 40, k, exact=True).check_exact(x)
 
 
+def test_an_earlier_calls_nan_does_not_leak(target, format):
+    """Tiles that are not full keep whatever the last kernel left in the rest of their memory."""
+    case = make_case(target, format, 384, 1024, exact=True)
+    for m in (3, 11, 40, 130, 385):
+        case.layer(integer_input(target, 512, 1024).fill_(torch.nan))
+        case.check_exact(integer_input(target, m, 1024))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_problems(target, format, seed):
     draw = random.Random(seed)

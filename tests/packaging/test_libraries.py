@@ -51,7 +51,7 @@ def test_the_hopper_add_on_holds_wgmma_and_tma_for_sm_90a_alone():
 
 @pytest.mark.parametrize("name", ["cuda", "sm90a"])
 def test_kernels_keep_their_state_in_registers(name):
-    """A few spilled words outside the loop are harmless; an object on the stack halves the speed."""
+    """A few spilled words are harmless; an object on the stack halves the speed."""
     stacks = re.findall(r"STACK:(\d+)", inspect(name, "cuobjdump", "--dump-resource-usage"))
     assert max(map(int, stacks)) <= 32
 

@@ -137,7 +137,8 @@ def truncated(path):
 def test_a_broken_library_gives_one_warning_and_right_answers(tmp_path, name, make, cause):
     path = tmp_path / f"libsprat_{name}.so"
     make(path)
-    errors = run_python("-c", FALL_BACK, SPRAT_BACKEND_PATH=str(tmp_path), SPRAT_STRICT="0").stderr
+    folders = f"{tmp_path}:{find_library('torch').parent}"
+    errors = run_python("-c", FALL_BACK, SPRAT_BACKEND_PATH=folders, SPRAT_STRICT="0").stderr
     assert errors.count("RuntimeWarning: sprat") == 1 and str(path) in errors and cause in errors
 
 

@@ -17,6 +17,8 @@ struct Fp16 {
   static constexpr bool kIsBf16 = false;
   SPRAT_DEVICE static Pair round(float2 values) { return __float22half2_rn(values); }
   SPRAT_DEVICE static float2 widen(Pair pair) { return __half22float2(pair); }
+  SPRAT_DEVICE static Pair both_low(Pair pair) { return __low2half2(pair); }
+  SPRAT_DEVICE static Pair both_high(Pair pair) { return __high2half2(pair); }
 };
 
 struct Bf16 {
@@ -25,6 +27,8 @@ struct Bf16 {
   static constexpr bool kIsBf16 = true;
   SPRAT_DEVICE static Pair round(float2 values) { return __float22bfloat162_rn(values); }
   SPRAT_DEVICE static float2 widen(Pair pair) { return __bfloat1622float2(pair); }
+  SPRAT_DEVICE static Pair both_low(Pair pair) { return __low2bfloat162(pair); }
+  SPRAT_DEVICE static Pair both_high(Pair pair) { return __high2bfloat162(pair); }
 };
 
 template <class Half>

@@ -24,29 +24,29 @@ class ChannelPairWriter {
         even_(ChannelEpilogue::load(gemm.epilogue, min(channel, gemm.n - 1))),
         odd_(ChannelEpilogue::load(gemm.epilogue, min(channel + 1, gemm.n - 1))) {}
 
-  // Fragments that follow one another along the tokens, from this lane's first `token`.
+  // Fragments that follow one another along the tokens, from this lane's first token.
   template <int Sums>
-  SPRAT_DEVICE void write(int token, const float (&sums)[Sums]) const {
+  SPRAT_DEVICE void write(Range tokens, const float (&sums)[Sums]) const {
     if (channel_ >= gemm_.n) return;
     if (gemm_.n % 2 == 0) {
-      write_all<true>(token, sums);
+      write_all<true>(tokens, sums);
     } else {
-      write_all<false>(token, sums);
+      write_all<false>(tokens, sums);
     }
   }
 
  private:
   template <bool Aligned, int Sums>
-  SPRAT_DEVICE void write_all(int token, const float (&sums)[Sums]) const {
-    uint16_t* first = gemm_.y + int64_t{token} * gemm_.n + channel_;
-    const int tokens = gemm_.m - token;
+  SPRAT_DEVICE void write_all(Range tokens, const float (&sums)[Sums]) const {
+    uint16_t* first = gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_;
+    const int rows = tokens.end - tokens.begin;
 #pragma unroll
     for (int pair = 0; pair < Sums / 2; ++pair) {
       const int sum = pair / 2 * 4 + pair % 2, row = pair / 2 * kFragmentTokens + pair % 2;
       const uint32_t bits = pair_bits(Decoder::Half::round(
           {even_(sums[sum] * Decoder::kSumFactor), odd_(sums[sum + 2] * Decoder::kSumFactor)}));
       uint16_t* to = first + int64_t{row} * gemm_.n;
-      if (row >= tokens) continue;
+      if (row >= rows) continue;
       if constexpr (Aligned) {
         *reinterpret_cast<uint32_t*>(to) = bits;
       } else {

@@ -59,7 +59,7 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
     const int channel =
         place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
     if (partials.splits == 1) {
-      ChannelPairWriter<Decoder>(gemm, channel).write(token, sums[fragment]);
+      ChannelPairWriter<Decoder>(gemm, channel).write({token, gemm.m}, sums[fragment]);
       continue;
     }
 #pragma unroll
@@ -97,14 +97,15 @@ __global__ void __launch_bounds__(kThreads)
   for (int split = 0; split < partials.splits; ++split) {
     accumulate(sums, partials.at(split, token, channel));
   }
-  ChannelPairWriter<Decoder>(gemm, channel).write(token, sums);
+  ChannelPairWriter<Decoder>(gemm, channel).write({token, gemm.m}, sums);
 }
 
 template <class Decoder, int TileNumber = 0>
 void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
   if constexpr (TileNumber + 1 < std::size(kTiles)) {
-    if (plan.tile != TileNumber)
+    if (plan.tile != TileNumber) {
       return launch<Decoder, TileNumber + 1>(gemm, plan, workspace, context);
+    }
   }
   constexpr Tile kTile = kTiles[TileNumber];
   constexpr auto kKernel = gemm_kernel<Decoder, kTile.tokens, kTile.slices>;

@@ -2,6 +2,7 @@
 // tokens as operand B, so that up to eight tokens cost one instruction for 256 weights.
 #pragma once
 
+#include "cuda/common/int4.cuh"
 #include "cuda/common/output.cuh"
 #include "cuda/common/warp_mma.cuh"
 #include "cuda/mma/copies.cuh"
@@ -135,7 +136,7 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
 #pragma unroll
       for (int fragment = 0; fragment < kStripFragments; ++fragment) {
         uint32_t weights[4];
-        decoders[fragment].decode(word_of(words[fragment], 2 * half + step), weights);
+        decode(decoders[fragment], word_of(words[fragment], 2 * half + step), weights);
 #pragma unroll
         for (int t = 0; t < kTokenFragments; ++t) {
           warp_multiply_add<typename Decoder::Half>(sums[fragment] + 4 * t, weights,

@@ -15,7 +15,7 @@ const Machine& machine_facts(int device) {
   static PerDevice<Machine> machines;
   return machines.get(device, [device] {
     // With all the shared memory, one block fills a multiprocessor, whichever kernel it is of.
-    constexpr auto kKernel = gemm_kernel<SymmetricInt4Decoder, 0, kBlockInputs>;
+    constexpr auto kKernel = gemm_kernel<SymmetricInt4Decoder<>, 0, kBlockInputs>;
     allow_shared_bytes<kKernel>(device, kMostSharedBytes);
     Machine machine{device_facts(device), {0, device_facts(device).multiprocessors}};
     for (int size = 2; size <= kMostSplits; ++size) {

@@ -20,15 +20,16 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   do {
     const Segment segment = schedule.next();
     const TileIndex tile = arguments.grid[segment.tile];
-    const int first_channel = tile.channels * kPanelChannels,
-              first_token = tile.tokens * kTile.tokens;
+    const int first_channel = tile.channels * kPanelChannels;
+    const int first_token = tile.tokens * arguments.tokens_taken;
+    const Range tokens{first_token + lane_token(lane),
+                       min(first_token + arguments.tokens_taken, arguments.gemm.m)};
     wait_for_earlier_kernels();
     Sums<kTile> sums;
     mainloop.run(segment.blocks.end - segment.blocks.begin, sums);
 
     if (arguments.plan.splits > 1) {
-      return Reduction<Decoder, kTile>(arguments, warp, lane)
-          .finish(sums, first_channel, first_token);
+      return Reduction<Decoder, kTile>(arguments, warp, lane).finish(sums, first_channel, tokens);
     }
     if (segment.blocks.end < arguments.gemm.layout.blocks) {
       handover.give(sums);
@@ -38,8 +39,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 #pragma unroll
     for (int strip = 0; strip < kTile.strips(); ++strip) {
       const int channel = first_channel + warp_channel<kTile>(warp, strip) + lane_channel(lane);
-      ChannelPairWriter<Decoder>(arguments.gemm, channel)
-          .write(first_token + lane_token(lane), sums[strip]);
+      ChannelPairWriter<Decoder>(arguments.gemm, channel).write(tokens, sums[strip]);
     }
   } while (schedule.has_more());
 }
@@ -99,15 +99,18 @@ inline CUtensorMap map_of_x(const Gemm& gemm, int tokens) {
 template <class Decoder, int Span, int TileNumber = 0>
 void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
   if constexpr (TileNumber + 1 < std::size(kTiles)) {
-    if (plan.tile != TileNumber)
+    if (plan.tile != TileNumber) {
       return launch<Decoder, Span, TileNumber + 1>(gemm, plan, workspace, context);
+    }
   }
   constexpr Tile kTile = kTiles[TileNumber];
   constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
-  const Arguments arguments{map_of_x(gemm, kTile.tokens),
+  const int tokens = tokens_taken(kTile, gemm);
+  const Arguments arguments{map_of_x(gemm, tokens),
                             gemm,
                             plan,
                             grid_of(kTile, gemm),
+                            tokens,
                             SharedLayout(kTile, gemm, plan.stages, plan.splits),
                             static_cast<uint8_t*>(workspace)};
   allow_shared_bytes<kKernel>(context.device, kMostSharedBytes);

@@ -1,6 +1,7 @@
 // The consumers' loop over K. Weights are decoded in registers and are the multiply's operand A.
 #pragma once
 
+#include "cuda/common/int4.cuh"
 #include "cuda/sm90a/operands.cuh"
 
 namespace sprat::cuda::sm90a {
@@ -18,8 +19,10 @@ SPRAT_DEVICE auto* sums_of_fragment(auto& sums, int index) {
 template <class Decoder, Tile kTile, int Span>
 class Mainloop {
   using Half = typename Decoder::Half;
+  using FewTokenDecoder = typename Decoder::ForFewTokens;
   using Chains = Sums<kTile>[kTile.chains];
   static constexpr int kStrips = kTile.strips();
+  static constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
   static constexpr int kSpanSteps = Span / kStepInputs;
 
  public:
@@ -38,8 +41,9 @@ class Mainloop {
       const int strip = index / (kTile.tokens / 2), at = index % (kTile.tokens / 2);
       sums[strip][at] = chains[0][strip][at];
 #pragma unroll
-      for (int chain = 1; chain < kTile.chains; ++chain)
+      for (int chain = 1; chain < kTile.chains; ++chain) {
         sums[strip][at] += chains[chain][strip][at];
+      }
     }
   }
 
@@ -64,7 +68,7 @@ class Mainloop {
           const int step = first + index / kStrips, strip = index % kStrips;
           if (step % kChunkSteps == 0) words[strip] = operands.words(step / kChunkSteps, strip);
           if (step % kSpanSteps == 0) operands.load_group(decoders[strip], step, strip);
-          decoders[strip].decode(word_of(words[strip], step % kChunkSteps), weights[index]);
+          decode(decoders[strip], word_of(words[strip], step % kChunkSteps), weights[index]);
           pin(weights[index]);
         }
         begin_multiplies();
@@ -90,39 +94,54 @@ class Mainloop {
   // A wgmma takes about as long for 8 tokens as for 32, so the smallest tiles use mma.sync. A whole
   // stage fits in their registers, and goes back to the producer before it is multiplied.
   SPRAT_DEVICE void run_by_warp(int blocks, Chains& chains) {
-    constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
 #pragma unroll 1
     for (; blocks > 0; --blocks) {
       const Operands<kTile> operands = operands_.of_stage(ring_.stage());
       ring_.wait_until_filled();
-      Decoder decoders[kBlockSteps / kSpanSteps][kStrips];
+      FewTokenDecoder decoders[kBlockSteps / kSpanSteps][kStrips];
       uint4 words[kBlockSteps / kChunkSteps][kStrips];
       uint32_t x[kBlockSteps / 2][kTokenFragments][4];
 #pragma unroll
       for (int step = 0; step < kBlockSteps; step += 2) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          if (step % kSpanSteps == 0)
+          if (step % kSpanSteps == 0) {
             operands.load_group(decoders[step / kSpanSteps][strip], step, strip);
-          if (step % kChunkSteps == 0)
+          }
+          if (step % kChunkSteps == 0) {
             words[step / kChunkSteps][strip] = operands.words(step / kChunkSteps, strip);
+          }
         }
 #pragma unroll
-        for (int t = 0; t < kTokenFragments; ++t)
+        for (int t = 0; t < kTokenFragments; ++t) {
           operands.load_x(x[step / 2][t], step, t * kFragmentTokens);
+        }
       }
       release(ring_.stage());
       ring_.advance();
 #pragma unroll
-      for (int index = 0; index < kBlockSteps * kStrips; ++index) {
-        const int step = index / kStrips, strip = index % kStrips;
-        uint32_t weights[4];
-        decoders[step / kSpanSteps][strip].decode(
-            word_of(words[step / kChunkSteps][strip], step % kChunkSteps), weights);
+      for (int first = 0; first < kBlockSteps; first += kSpanSteps) {
+        const auto& group = decoders[first / kSpanSteps];
+        Chains unscaled = {};
+        Chains& sums = FewTokenDecoder::kScalesSums ? unscaled : chains;
 #pragma unroll
-        for (int t = 0; t < kTokenFragments; ++t) {
-          warp_multiply_add<Half>(chains[step % kTile.chains][strip] + 4 * t, weights,
-                                  x[step / 2][t] + step % 2 * 2);
+        for (int index = 0; index < kSpanSteps * kStrips; ++index) {
+          const int step = first + index / kStrips, strip = index % kStrips;
+          uint32_t weights[4];
+          decode(group[strip], word_of(words[step / kChunkSteps][strip], step % kChunkSteps),
+                 weights);
+#pragma unroll
+          for (int t = 0; t < kTokenFragments; ++t) {
+            warp_multiply_add<Half>(sums[step % kTile.chains][strip] + 4 * t, weights,
+                                    x[step / 2][t] + step % 2 * 2);
+          }
+        }
+        if constexpr (FewTokenDecoder::kScalesSums) {
+#pragma unroll
+          for (int index = 0; index < kTile.chains * kStrips; ++index) {
+            const int chain = index / kStrips, strip = index % kStrips;
+            group[strip].add_scaled(chains[chain][strip], unscaled[chain][strip]);
+          }
         }
       }
     }
@@ -130,8 +149,9 @@ class Mainloop {
 
   SPRAT_DEVICE static void pin_chains(Chains& chains) {
 #pragma unroll
-    for (int index = 0; index < kTile.chains * kStrips; ++index)
+    for (int index = 0; index < kTile.chains * kStrips; ++index) {
       pin(chains[index / kStrips][index % kStrips]);
+    }
   }
 
   // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.

@@ -11,6 +11,7 @@ struct Arguments {
   Gemm gemm;
   Plan plan;
   TileGrid grid;
+  int tokens_taken;
   SharedLayout shared;
   uint8_t* workspace;
 };

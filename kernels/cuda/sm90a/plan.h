@@ -17,14 +17,14 @@ struct Machine {
 
 // Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
 inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
-  constexpr double kWarpStage = 0.089, kWarpStageToken = 0.0058;
-  constexpr double kWgmmaLeastStage = 0.24, kWgmmaStageToken = 0.0046;
-  constexpr double kStageLatency = 0.087, kStoreToken = 0.0057;
-  constexpr double kCrowding = 0.17, kCrowdingInThrees = 0.56;
-  constexpr double kMemoryBytes = 2.4e6, kL2Bytes = 8e6;
-  constexpr double kColdStart = 0.82;
-  constexpr double kReduction = 0.46, kReductionToken = 0.013, kReductionBlock = 0.11;
-  constexpr double kHandover = 0.48, kHandoverToken = 0.01;
+  constexpr double kWarpStage = 0.089, kWarpStageToken = 0.0057;
+  constexpr double kWgmmaLeastStage = 0.24, kWgmmaStageToken = 0.0045;
+  constexpr double kStageLatency = 0.087, kStoreToken = 0.0067;
+  constexpr double kCrowding = 0.17, kCrowdingInThrees = 0.62;
+  constexpr double kMemoryBytes = 2.5e6, kL2Bytes = 7.7e6;
+  constexpr double kColdStart = 0.89;
+  constexpr double kReduction = 0.5, kReductionToken = 0.012, kReductionBlock = 0.12;
+  constexpr double kHandover = 0.54, kHandoverToken = 0.0096;
 
   const Tile& tile = kTiles[plan.tile];
   const int usable = machine.usable_by_cluster_size[plan.splits];
@@ -50,7 +50,7 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
       std::ceil(blocks / plan.splits) * ((segments + crowding) * stage + turns * latency) +
       std::ceil(turns) * kStoreToken * tile.tokens;
   const double weight_bytes = kBlockBytes + Record::bytes(false);
-  const double x_bytes = 2 * kBlockInputs * std::min(tile.tokens, gemm.m);
+  const double x_bytes = 2 * kBlockInputs * tokens_taken(tile, gemm);
   const double reading = blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
                                            tiles * (weight_bytes + x_bytes) / kL2Bytes);
   double time = overlapped(multiplying, reading);

@@ -39,7 +39,7 @@ class Producer {
  private:
   SPRAT_DEVICE Range aim_at(Segment segment) {
     const TileIndex tile = arguments_.grid[segment.tile];
-    first_token_ = tile.tokens * kTile.tokens;
+    first_token_ = tile.tokens * arguments_.tokens_taken;
     codes_ = gemm_.packed + gemm_.layout.block_offset(tile.channels, 0);
     records_ = gemm_.packed + gemm_.layout.record_offset(tile.channels, 0);
     return segment.blocks;
@@ -64,7 +64,8 @@ class Producer {
     const int record_bytes = shared.stage_record_bytes;
     const uint32_t stage = ring_.base() + ring_.stage() * kTile.stage_bytes();
     const uint32_t records = ring_.base() + shared.records + ring_.stage() * record_bytes;
-    filled.arrive_expecting(kTile.stage_bytes() + record_bytes);
+    filled.arrive_expecting(arguments_.tokens_taken * 2 * kBlockInputs + kBlockBytes +
+                            record_bytes);
     copy_bytes(stage + 2 * kTile.chunk_x_bytes(), codes_ + codes_offset(block), kBlockBytes, filled,
                policy);
     copy_bytes(records, records_ + records_offset(block), record_bytes, filled, policy);

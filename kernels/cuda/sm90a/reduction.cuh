@@ -22,7 +22,7 @@ class Reduction {
         warp_(warp),
         lane_(lane) {}
 
-  SPRAT_DEVICE void finish(const Sums<kTile>& sums, int first_channel, int first_token) const {
+  SPRAT_DEVICE void finish(const Sums<kTile>& sums, int first_channel, Range tokens) const {
     if (warp_ == 0 && lane_ == 0) {
       const int owned = ceil_div(kTile.fragments() - rank_, splits_);
       filled().arrive_expecting(owned * splits_ * kFragmentSumBytes);
@@ -36,7 +36,7 @@ class Reduction {
     }
     send_fragments(sums);
     filled().wait(0);
-    add_owned_fragments(first_channel, first_token);
+    add_owned_fragments(first_channel, tokens);
   }
 
  private:
@@ -59,7 +59,7 @@ class Reduction {
     }
   }
 
-  SPRAT_DEVICE void add_owned_fragments(int first_channel, int first_token) const {
+  SPRAT_DEVICE void add_owned_fragments(int first_channel, Range tokens) const {
 #pragma unroll 2
     for (int first_slot = warp_ * splits_; first_slot + rank_ < kTile.fragments();
          first_slot += kWarps * splits_) {
@@ -73,7 +73,7 @@ class Reduction {
       for (int source = 0; source < kMostSplits; ++source) {
         if (source < splits_) accumulate(sums, *slot(first_slot + source));
       }
-      writer.write(first_token + token + lane_token(lane_), sums);
+      writer.write({tokens.begin + token, tokens.end}, sums);
     }
   }
 

@@ -39,14 +39,13 @@ struct Tile {
 };
 
 constexpr Tile kTiles[] = {
-    {8, 1, 4, 0, 2},  {16, 1, 2, 0, 1},  {32, 1, 2, 2, 1},  {48, 1, 2, 4, 1},  {64, 1, 2, 4, 1},
+    {8, 1, 4, 0, 1},  {16, 1, 2, 0, 2},  {32, 1, 2, 2, 1},  {48, 1, 2, 4, 1},  {64, 1, 2, 4, 1},
     {96, 2, 1, 4, 1}, {128, 2, 1, 4, 1}, {160, 2, 1, 4, 1}, {192, 2, 1, 4, 1}, {256, 2, 1, 4, 1},
 };
 
 struct Plan {
   int tile;    // Index into kTiles.
-  int splits;  // The blocks of a cluster, which share one tile's K. If several, a tile is all it
-               // does.
+  int splits;  // Blocks in a cluster. If several, they divide the K of their only tile.
   int stages;
   int clusters;
   int shared_tiles;  // The last tiles, which are cut along K to give every block an equal share.
@@ -54,6 +53,12 @@ struct Plan {
 
 inline TileGrid grid_of(const Tile& tile, const Gemm& gemm) {
   return {gemm.layout.panels, ceil_div(gemm.m, tile.tokens), ceil_div(1024, tile.tokens)};
+}
+
+// The tokens that each tile really takes. They are dealt evenly, because the copy engine is slow to
+// fill rows that lie outside x. A stage's other rows hold junk, whose sums are dropped.
+inline int tokens_taken(const Tile& tile, const Gemm& gemm) {
+  return ceil_div(gemm.m, grid_of(tile, gemm).token_tiles);
 }
 
 // Byte offsets. A stage holds one block of K: two chunks of x, then codes; its records lie apart.

@@ -82,6 +82,8 @@ def status_on(name: str, device: torch.device) -> BackendStatus:
         return BackendStatus(
             name, False, f"it runs on {row.device_type} devices, not {device.type}"
         )
+    if device.type == "cuda" and torch.version.hip:  # ROCm builds of torch say "cuda" too.
+        return BackendStatus(name, False, "it runs on NVIDIA GPUs, and this torch is for AMD's")
     if row.capability:
         # Before looking for the library, so that no one is told to install what would not help.
         found = torch.cuda.get_device_capability(device)
