@@ -50,7 +50,9 @@ def backends() -> list[BackendStatus]:
 
 
 class _Forcing(threading.local):
-    backend = ""
+    def __init__(self) -> None:
+        # Not a class attribute, which older compilers read in place of this thread's value.
+        self.backend = ""
 
 
 # Not a ContextVar, which torch.compile cannot read.
