@@ -12,12 +12,18 @@ def figures(output, label):
 @pytest.mark.subprocess
 def test_with_no_network_it_compares_random_weights(tmp_path):
     output = run_python(
-        "-m", "sprat", "demo", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path)
+        "-m",
+        "sprat",
+        "demo",
+        "--device=cpu",
+        HF_HUB_OFFLINE="1",
+        HF_HOME=str(tmp_path),
+        HF_HUB_CACHE=str(tmp_path),
     ).stdout
     assert "No network" in output and "\nperplexity" not in output
     assert figures(output, "size (MB)")[2] < 0.45
     assert min(figures(output, "tokens a second")) > 0
-    assert "Kernel: " in output and "Kernel: reference" not in output
+    assert "Kernel: cpu" in output
 
 
 def test_the_real_model_loses_no_more_than_plain_rounding_does(real_model_folder, capsys):
