@@ -39,3 +39,13 @@ def test_the_real_model_loses_no_more_than_plain_rounding_does(real_model_folder
 def test_a_model_that_was_asked_for_is_never_swapped_for_random_weights(tmp_path, capsys):
     assert main(["demo", "--model", str(tmp_path)]) == 1
     assert str(tmp_path) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["--model", "./nowhere"], "no folder ./nowhere"), (["--group-size", "7"], "must be one of")],
+)
+def test_bad_arguments_are_refused_before_loading(arguments, words, capsys):
+    assert main(["demo", *arguments]) == 1
+    output = capsys.readouterr()
+    assert words in output.err and "Loading" not in output.out

@@ -43,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     device, dtype = device_and_dtype(options)
+    # Refuses bad options before anything is downloaded.
+    sprat.Linear.from_linear(torch.nn.Linear(1, 1), options.format, group_size=options.group_size)
     model, tokenizer = _open_model(options.model, dtype)
     model.to(device).eval()
 
@@ -67,6 +69,8 @@ def _open_model(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
     import transformers
 
     source = name or DEFAULT_MODEL
+    if source.startswith((".", "/", "~")) and not Path(source).is_dir():
+        raise FileNotFoundError(f"there is no folder {source}")
     print(f"Loading {source}...", flush=True)
     try:
         cached = {"local_files_only": not Path(source).is_dir() and not hub_answers(source)}
