@@ -118,7 +118,6 @@ outputs:
         - pytorch >=2.10
         - transformers >=5.9
         - safetensors >=0.5
-        - httpx
         - tqdm
     tests:
       - files:

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from sprat.cli.main import main
@@ -11,15 +13,13 @@ def figures(output, label):
 
 @pytest.mark.subprocess
 def test_with_no_network_it_compares_random_weights(tmp_path):
-    output = run_python(
-        "-m",
-        "sprat",
-        "demo",
-        "--device=cpu",
-        HF_HUB_OFFLINE="1",
-        HF_HOME=str(tmp_path),
-        HF_HUB_CACHE=str(tmp_path),
-    ).stdout
+    with socket.socket() as refusing:  # Bound but not listening.
+        refusing.bind(("127.0.0.1", 0))
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{refusing.getsockname()[1]}",
+            "HF_HUB_CACHE": str(tmp_path),
+        }
+        output = run_python("-m", "sprat", "demo", "--device=cpu", **hub).stdout
     assert "No network" in output and "\nperplexity" not in output
     assert figures(output, "size (MB)")[2] < 0.45
     assert min(figures(output, "tokens a second")) > 0

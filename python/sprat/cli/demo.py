@@ -88,13 +88,12 @@ def _open_model(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
 
 def hub_answers(name: str) -> bool:
     """One try, where the loaders would retry for minutes on a node with no network."""
-    import httpx
     import huggingface_hub
 
+    url = huggingface_hub.hf_hub_url(name, "config.json")
     try:
-        url = huggingface_hub.hf_hub_url(name, "config.json")
         huggingface_hub.get_session().head(url, timeout=15)
-    except (httpx.HTTPError, OSError):
+    except Exception:  # Its HTTP library, and so the type, changes from version to version.
         return False
     return True
 
