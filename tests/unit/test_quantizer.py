@@ -25,7 +25,7 @@ def test_the_stored_form_means_what_the_docs_say():
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_each_weight_gets_the_nearest_level_of_a_tight_grid(seed):
+def test_each_weight_gets_the_nearest_level_of_a_grid_no_worse_than_the_plain_one(seed):
     draw = random.Random(seed)
     n, k, group = draw.randint(1, 20), draw.randint(1, 700), draw.choice([32, 64, 128, 256, None])
     zero_point, dtype = (
@@ -41,9 +41,22 @@ def test_each_weight_gets_the_nearest_level_of_a_tight_grid(seed):
         levels = scale * (torch.arange(16) - zero)
         nearest = (part[:, :, None] - levels[:, None]).abs().amin(-1)
         assert ((part - result[:, columns]).abs() <= nearest + 1e-5 * scale.abs()).all()
-        span = part.amax(1).clamp(min=0) - part.amin(1).clamp(max=0)
-        ideal = span / 15 if zero_point else part.abs().amax(1) / 8
-        torch.testing.assert_close(scale.abs()[:, 0], ideal, rtol=2**-8, atol=2**-24)
+        low, high = part.amin(1, True).clamp(max=0), part.amax(1, True).clamp(min=0)
+        step = (high - low) / 15 if zero_point else torch.where(high > -low, high, low) / -8
+        step = step.to(state[SCALES].dtype).float()
+        offset = (7.5 - (high + low) / 2 / step).round().clamp(0, 15) if zero_point else 8
+        plain = step * (((part / step).round() + offset).clamp(0, 15) - offset)
+        ours, theirs = (((w - part) / step).pow(4).sum(1) for w in (result[:, columns], plain))
+        assert (ours <= theirs * 1.0001 + 1e-12).all()
+
+
+@pytest.mark.parametrize("zero_point", [False, True])
+def test_the_search_over_scales_lowers_the_error(zero_point, monkeypatch):
+    weight = torch.randn(64, 1024)
+    searched = quantized(weight, zero_point=zero_point).dequantize()
+    monkeypatch.setattr(integer, "_STRETCHES", (1.0,))
+    plain = quantized(weight, zero_point=zero_point).dequantize()
+    assert (searched - weight).square().sum() < 0.97 * (plain - weight).square().sum()
 
 
 def test_slabs_do_not_change_the_result(monkeypatch):
