@@ -30,6 +30,7 @@ NATIVE_BACKENDS = {
         NativeBackend("cpu", "cpu", "libsprat"),
     ]
 }
+ALL_BACKENDS = (*NATIVE_BACKENDS, REFERENCE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class BackendStatus:
 
 def backends() -> list[BackendStatus]:
     """Each back end, fastest first: whether any device here can use it, and why not."""
-    return [_status_anywhere(name) for name in [*NATIVE_BACKENDS, REFERENCE]]
+    return [_status_anywhere(name) for name in ALL_BACKENDS]
 
 
 class _Forcing(threading.local):
@@ -62,9 +63,8 @@ forcing = _Forcing()
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Runs this thread's sprat layers on one back end. A layer that cannot run on it raises."""
-    if name != REFERENCE and name not in NATIVE_BACKENDS:
-        known = ", ".join([*NATIVE_BACKENDS, REFERENCE])
-        raise ValueError(f"unknown back end {name!r}; the back ends are {known}")
+    if name not in ALL_BACKENDS:
+        raise ValueError(f"unknown back end {name!r}; the back ends are {', '.join(ALL_BACKENDS)}")
     status = _status_anywhere(name)
     if not status.usable:
         raise RuntimeError(f"cannot use the {name} back end: {status.detail}")

@@ -7,7 +7,7 @@ import torch
 
 from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.stored import WeightSpec
-from sprat.runtime.backends import NATIVE_BACKENDS, REFERENCE, status_on
+from sprat.runtime.backends import ALL_BACKENDS, NATIVE_BACKENDS, REFERENCE, status_on
 
 
 @functools.cache
@@ -30,7 +30,7 @@ def best_backend(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> 
 def home_backend(spec: WeightSpec, device: torch.device) -> str:
     """The one whose layout the weight is kept in: the fastest that takes it for any input type."""
     best = {best_backend(spec, device, dtype) for dtype in FLOAT_ELEMENTS}
-    return next(name for name in [*NATIVE_BACKENDS, REFERENCE] if name in best)
+    return next(name for name in ALL_BACKENDS if name in best)
 
 
 def same_layout(first: str, second: str) -> bool:
@@ -87,7 +87,7 @@ def explain_choice(
     passed_over = f"{chosen} is {'forced' if forced else 'faster'}"
     others = {
         name: refusal(name, spec, device, dtype) or passed_over
-        for name in [*NATIVE_BACKENDS, REFERENCE]
+        for name in ALL_BACKENDS
         if name != chosen
     }
     return Explanation(chosen, status_on(chosen, device).detail, others)
