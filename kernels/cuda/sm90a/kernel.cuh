@@ -46,7 +46,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 
 // By number, because nvcc cannot launch a kernel that has a struct for a template argument.
 template <class Decoder, int TileNumber, int Span>
-__global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumber].resident)
+__global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumber].most_resident)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Tile kTile = kTiles[TileNumber];
   // The shuffle tells the compiler that the value is the same across the warp.

@@ -34,18 +34,18 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   const bool shares = plan.shared_tiles > 0;
   const double segments = shares ? tiles / usable : std::ceil(tiles * plan.splits / usable);
   const double together =
-      shares ? plan.clusters / usable : std::min<double>(segments, tile.resident);
-  const double turns = shares ? segments / together : std::ceil(segments / tile.resident);
+      shares ? plan.clusters / usable : std::min<double>(segments, plan.resident);
+  const double turns = shares ? segments / together : std::ceil(segments / plan.resident);
   // Spare room lets the next kernel start early, but then idle multiprocessors get more of its
   // blocks.
-  const bool has_room = together < tile.resident;
+  const bool has_room = together < plan.resident;
   const double crowding = !has_room || shares ? 0
                           : plan.splits == 3  ? kCrowdingInThrees
                                               : kCrowding;
 
   const double stage = tile.batch ? std::max(kWgmmaLeastStage, kWgmmaStageToken * tile.tokens)
                                   : kWarpStage + kWarpStageToken * tile.tokens;
-  const double latency = tile.resident > 1 ? kStageLatency : 0;
+  const double latency = plan.resident > 1 ? kStageLatency : 0;
   const double multiplying =
       std::ceil(blocks / plan.splits) * ((segments + crowding) * stage + turns * latency) +
       std::ceil(turns) * kStoreToken * tile.tokens;
@@ -70,19 +70,25 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
   const Tile& tile = kTiles[number];
   const int multiprocessors = machine.device.multiprocessors, blocks = gemm.layout.blocks;
   const int64_t tiles = grid_of(tile, gemm).count();
-  visit(Plan{number, 1, 0, int(at_most(tiles, multiprocessors * tile.resident)), 0});
+  // Shallower rings beat a second turn for a few tiles, if that still leaves the next kernel room.
+  const bool squeeze = tiles > multiprocessors * tile.resident &&
+                       tiles <= multiprocessors * (tile.most_resident - 1);
+  const int resident = squeeze ? tile.most_resident : tile.resident;
+  visit(Plan{number, 1, resident, int(at_most(tiles, multiprocessors * resident))});
 
-  const int crew = multiprocessors * at_most(tile.resident, 2);
   for (int splits = 2; splits <= at_most(blocks, kMostSplits); ++splits) {
     if (tiles * splits > multiprocessors * std::max(tile.resident, 2)) break;
-    if (machine.usable_by_cluster_size[splits]) visit(Plan{number, splits, 0, int(tiles), 0});
+    if (machine.usable_by_cluster_size[splits]) {
+      visit(Plan{number, splits, tile.resident, int(tiles)});
+    }
   }
 
   // Blocks that share tiles are at different places in K, so x must stay in L2. The limit on K
   // keeps share_of within 32 bits.
+  const int crew = multiprocessors * at_most(tile.resident, 2);
   const bool may_share = int64_t{2} * gemm.m * gemm.k <= 24 << 20 && blocks <= 4096;
   if (may_share && tiles % crew && 5 * tiles >= crew && tiles * blocks >= 2 * crew) {
-    visit(Plan{number, 1, 0, crew, int(at_most(tiles, tiles % crew + crew))});
+    visit(Plan{number, 1, tile.resident, crew, int(at_most(tiles, tiles % crew + crew))});
   }
 }
 
@@ -90,7 +96,7 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
 inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
   constexpr int kReservedByDriver = 1024;
   const Tile& tile = kTiles[plan.tile];
-  const int room = device.shared_bytes / tile.resident - kReservedByDriver;
+  const int room = device.shared_bytes / plan.resident - kReservedByDriver;
   int stages = kMostStages;
   while (SharedLayout(tile, gemm, stages, plan.splits).bytes > room) --stages;
   return stages;
@@ -100,6 +106,8 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
   Plan best{};
   double best_time = INFINITY;
   for (int number = 0; number < int(std::size(kTiles)); ++number) {
+    // Multiplying by warp is for a whole batch that small, not for slices of a larger one.
+    if (kTiles[number].batch == 0 && kTiles[number].tokens < gemm.m) continue;
     for_each_plan(number, gemm, machine, [&](const Plan& plan) {
       const double time = estimate(plan, gemm, machine);
       if (time < best_time) best = plan, best_time = time;

@@ -14,9 +14,10 @@ constexpr int kFragmentSumBytes = 512;  // 16 channels x 8 tokens in fp32.
 struct Tile {
   int tokens;
   int warpgroups;  // That multiply, each taking one or two strips. One more warp issues the copies.
-  int resident;    // Thread blocks that fit on a multiprocessor.
-  int batch;       // Steps of 16 inputs in one commit of wgmma; 0 multiplies by warp instead.
-  int chains;      // Sets of sums that take steps in turn, so that multiplies overlap.
+  int resident;    // Thread blocks that divide a multiprocessor's shared memory, as a rule.
+  int most_resident;  // Those that its registers have room for.
+  int batch;          // Steps of 16 inputs in one commit of wgmma; 0 multiplies by warp instead.
+  int chains;         // Sets of sums that take steps in turn, so that multiplies overlap.
 
   SPRAT_INLINE constexpr int strips() const { return kPanelChannels / kStripChannels / warpgroups; }
   SPRAT_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
@@ -39,16 +40,19 @@ struct Tile {
 };
 
 constexpr Tile kTiles[] = {
-    {8, 1, 4, 0, 1},  {16, 1, 2, 0, 2},  {32, 1, 2, 2, 1},  {48, 1, 2, 4, 1},  {64, 1, 2, 4, 1},
-    {96, 2, 1, 4, 1}, {128, 2, 1, 4, 1}, {160, 2, 1, 4, 1}, {192, 2, 1, 4, 1}, {256, 2, 1, 4, 1},
+    {8, 1, 4, 4, 0, 1},   {16, 1, 2, 4, 0, 1},  {32, 1, 2, 2, 2, 1},  {48, 1, 2, 2, 4, 1},
+    {64, 1, 2, 2, 4, 1},  {96, 2, 1, 1, 4, 1},  {128, 2, 1, 1, 4, 1}, {160, 2, 1, 1, 4, 1},
+    {192, 2, 1, 1, 4, 1}, {256, 2, 1, 1, 4, 1},
 };
 
 struct Plan {
   int tile;    // Index into kTiles.
   int splits;  // Blocks in a cluster. If several, they divide the K of their only tile.
-  int stages;
+  int resident;
   int clusters;
-  int shared_tiles;  // The last tiles, which are cut along K to give every block an equal share.
+  int shared_tiles =
+      0;  // The last tiles, which are cut along K to give every block an equal share.
+  int stages = 0;
 };
 
 inline TileGrid grid_of(const Tile& tile, const Gemm& gemm) {
