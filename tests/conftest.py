@@ -6,6 +6,7 @@ import torch
 import sprat
 from sprat.formats.elements import dtype_name
 from sprat.runtime.backends import NATIVE_BACKENDS
+from support import scheme_id, schemes_of
 
 
 def pytest_addoption(parser):
@@ -43,6 +44,10 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(fixture, cases, indirect=True)
     if "format" in metafunc.fixturenames:
         metafunc.parametrize("format", sprat.formats())
+    if "scheme" in metafunc.fixturenames:
+        # Enough to reach every kernel: groups within a block of K, as long as one, and none.
+        schemes = [s for name in sprat.formats() for s in schemes_of(name, (32, 128, None))]
+        metafunc.parametrize("scheme", schemes, ids=scheme_id)
 
 
 def forced_target(request):

@@ -1,18 +1,23 @@
 """Builders and comparisons that the tests share."""
 
+import itertools
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 import sprat
-from sprat.formats.integer import dequantize_weight
-from sprat.formats.nibbles import pack_nibbles
+from sprat.formats import floats
+from sprat.formats.bits import pack_bits
+from sprat.formats.elements import TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
-from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.scheme import Scheme
+from sprat.formats.stored import CHANNEL_SCALES, CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.table import FORMATS
+from sprat.formats.weights import dequantize_weight
 
 TESTS = Path(__file__).parent
 
@@ -36,6 +41,39 @@ SCHEDULE_PROBLEMS = [
 # fmt: on
 
 
+# Ways to lay out an input, given a maker of tensors and K.
+VIEWS = {
+    "column slice": lambda make, k: make(9, k + 24)[:, 8 : k + 8],
+    "unaligned column slice": lambda make, k: make(9, k + 5)[:, 3 : k + 3],
+    "transpose": lambda make, k: make(k, 9).T,
+    "odd storage offset": lambda make, k: make(9 * k + 1)[1:].view(9, k),
+    "every other column": lambda make, k: make(9, 2 * k)[:, ::2],
+    "one row repeated": lambda make, k: make(1, k).expand(9, k),
+    "overlapping rows": lambda make, k: make(k + 64).unfold(0, k, 8),
+    "1-D": lambda make, k: make(k),
+    "last token of each sequence": lambda make, k: make(3, 5, k)[:, -1:],
+    "3-D, uneven rows": lambda make, k: make(3, 5, k)[:, :2],
+    "4-D, permuted": lambda make, k: make(2, 3, 4, k).permute(2, 0, 1, 3),
+    "empty 3-D": lambda make, k: make(2, 0, k),
+}
+
+FP8 = (Element.E4M3, Element.E5M2)
+
+
+def schemes_of(format, group_sizes=None):
+    """Every combination of a format's options; of its group sizes, only these, if it has any."""
+    row = FORMATS[format]
+    sizes = [size for size in row.group_sizes if size in (group_sizes or [size])] or [None]
+    choices = itertools.product(row.elements, row.input_elements, sizes, row.zero_points)
+    return [Scheme(format, *choice) for choice in choices]
+
+
+def scheme_id(scheme):
+    options = scheme.options()
+    group, zeros = options.pop("group_size"), options.pop("zero_point")
+    return "-".join([*options.values(), *[f"g{group}"] * bool(group), *["zeros"] * zeros])
+
+
 @dataclass
 class Case:
     """A layer, and the weight that it was packed from. The reference never sees the packed form."""
@@ -43,61 +81,89 @@ class Case:
     layer: sprat.Linear
     stored: StoredWeight
 
+    @staticmethod
+    def of(stored, dtype, bias=None, activation=None):
+        return Case(sprat.Linear(stored, bias, dtype, activation), stored)
+
     def expected(self, x):
-        return reference_linear(x, self.stored, self.layer.bias)
+        return reference_linear(x, self.stored, self.layer.bias, self.layer._activation).to(x.dtype)
 
     def check_exact(self, x):
         torch.testing.assert_close(run_poisoned(self.layer, x), self.expected(x), rtol=0, atol=0)
 
     def check_close(self, x):
-        """Each output may be off by its own rounding, and by that of the weights to x's type.
+        """Each output may be off by its own rounding, and by errors in each of its products.
 
-        The weights' errors are independent, so they add in quadrature; 4 is over 6 deviations.
+        Those are independent, so they add in quadrature; 4 is over 6 deviations. They come from
+        rounding grouped weights to x's type, from Hopper's short FP8 sums, or else from fp32.
         """
         y, exact = run_poisoned(self.layer, x), self.expected(x.float())
+        scheme = self.stored.spec.scheme
+        of_product = ROUNDING[x.dtype if scheme.has_float_groups else torch.float32]
+        if x.is_cuda and not scheme.has_float_groups and not scheme.element.is_integral:
+            # Tensor cores truncate where a CPU rounds, so their sums drift further.
+            of_product = 2.0**-8 if scheme.element in FP8 else 2.0**-14
         spread = (x.float().square() @ dequantize_weight(self.stored).square().T).sqrt()
         smallest = torch.finfo(x.dtype).smallest_normal
-        allowed = ROUNDING[x.dtype] * (exact.abs() + 4 * spread + smallest)
+        allowed = ROUNDING[x.dtype] * (exact.abs() + smallest) + 4 * of_product * spread
         assert (y.shape, y.dtype) == (exact.shape, x.dtype)
         excess = ((y.float() - exact).abs() / allowed).nan_to_num(torch.inf)
         assert (excess <= 1).all(), f"an error is {excess.max():.2f} times what rounding explains"
 
 
-def make_case(
-    target,
-    format,
-    n,
-    k,
-    *,
-    group_size=128,
-    zero_point=True,
-    bias=True,
-    scale_dtype=None,
-    exact=False,
-):
-    """Random codes. With `exact`, no product or sum of `integer_input` is ever rounded."""
-    scale_dtype = scale_dtype or (
-        torch.float16 if target.dtype == torch.float16 else torch.bfloat16
-    )
-    spec = WeightSpec(format, n, k, group_size, zero_point, scale_dtype)
-    groups, codes = (n, spec.groups), 1 << spec.bits
+def make_case(target, scheme, n, k, *, bias=True, activation=None, scale_dtype=None, exact=False):
+    """Random codes of a scheme, or of a format's default one.
+
+    With `exact`, no product or sum of `integer_input` is ever rounded.
+    """
+    scheme = Scheme.of(scheme) if isinstance(scheme, str) else scheme
+    usual = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
+    spec = WeightSpec.of(scheme, n, k, scale_dtype or usual)
     with target.device:
-        sizes = 2.0 ** torch.randint(-6, -3, groups) if exact else 0.002 + 0.02 * torch.rand(groups)
-        tensors = {
-            CODES: pack_nibbles(torch.randint(codes, (n, k), dtype=torch.uint8)),
-            SCALES: (sizes * (2 * torch.randint(2, groups) - 1)).to(scale_dtype),
-        }
-        if zero_point:
-            tensors[ZEROS] = torch.randint(codes, groups, dtype=torch.uint8)
         offsets = torch.randint(-64, 64, (n,)) / 16 if exact else torch.randn(n)
-    stored = StoredWeight(spec, tensors)
-    return Case(
-        sprat.Linear(stored, offsets.to(target.dtype) if bias else None, target.dtype), stored
+        stored = stored_weight(spec, _random_codes(spec, exact), exact)
+    return Case.of(stored, target.dtype, offsets.to(target.dtype) if bias else None, activation)
+
+
+def _random_codes(spec, exact):
+    element, shape = spec.scheme.element, (spec.out_features, spec.in_features)
+    if element not in FP8:
+        return torch.randint(1 << element.bits, shape, dtype=torch.uint8)
+    # FP8's codes span too much to be drawn evenly.
+    return floats.encode(
+        torch.randint(-3, 4, shape).float() if exact else 4 * torch.randn(shape), element
     )
+
+
+def stored_weight(spec, codes, exact=False):
+    """These codes, with random scales that make weights of about 0.1."""
+    scheme, parts = spec.scheme, spec.parts()
+    tensors = {CODES: pack_bits(codes, scheme.element.bits).reshape(parts[CODES].shape)}
+    name = SCALES if scheme.has_float_groups else CHANNEL_SCALES
+    shape, dtype = parts[name]
+    sizes = 2.0 ** torch.randint(-6, -3, shape) if exact else 0.002 + 0.02 * torch.rand(shape)
+    if scheme.element == Element.INT8 or scheme.is_two_level:
+        sizes /= 16
+    tensors[name] = (sizes * (2 * torch.randint(2, shape) - 1)).to(dtype)
+    if scheme.is_two_level:
+        tensors[SCALES] = torch.randint(-127, 128, parts[SCALES].shape, dtype=torch.int8)
+    if scheme.zero_point:
+        tensors[ZEROS] = torch.randint(1 << scheme.element.bits, shape, dtype=torch.uint8)
+    return StoredWeight(spec, tensors)
+
+
+def repeated(stored, times):
+    spec = replace(stored.spec, out_features=times * stored.spec.out_features)
+    return StoredWeight(spec, {name: torch.cat([t] * times) for name, t in stored.tensors.items()})
+
+
+def finite_codes(element):
+    codes = torch.arange(1 << element.bits).to(torch.uint8)
+    return codes[codes.view(TOKEN_DTYPES[element]).float().isfinite()] if element in FP8 else codes
 
 
 def integer_input(target, *shape):
-    return torch.randint(-3, 4, shape, device=target.device).to(target.dtype)
+    return torch.randint(-2, 3, shape, device=target.device).to(target.dtype)
 
 
 def normal_input(target, *shape):

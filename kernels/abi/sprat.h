@@ -11,10 +11,26 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 1
+#define SPRAT_ABI_VERSION 2
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
-enum SpratElement { SPRAT_NONE, SPRAT_FP32, SPRAT_FP16, SPRAT_BF16, SPRAT_INT4 };
+enum SpratElement {
+  SPRAT_NONE,
+  SPRAT_FP32,
+  SPRAT_FP16,
+  SPRAT_BF16,
+  SPRAT_INT4,
+  SPRAT_INT8,
+  SPRAT_E4M3,
+  SPRAT_E5M2,
+  SPRAT_E3M2,
+  SPRAT_E2M3,
+  SPRAT_E2M2,
+  SPRAT_E3M1
+};
+
+// Mirrored by `ACTIVATIONS` in python/sprat/formats/activations.py.
+enum SpratActivation { SPRAT_IDENTITY, SPRAT_RELU, SPRAT_RELU2, SPRAT_GELU, SPRAT_SILU };
 
 enum SpratDeviceType { SPRAT_CPU, SPRAT_GPU };
 
@@ -25,8 +41,8 @@ typedef struct SpratWeight {
   int64_t element;
   int64_t input_element;  // What activations are rounded to; SPRAT_NONE leaves them alone.
   int64_t sparse;         // 1 for 2:4.
-  int64_t scale_element;
-  int64_t group_size;  // 0 for one scale a channel.
+  int64_t scale_element;  // Of the groups; SPRAT_NONE if there are only channel scales.
+  int64_t group_size;     // 0 for one group a channel.
   int64_t zero_point;
 } SpratWeight;
 
@@ -35,14 +51,19 @@ typedef struct SpratStored {
   void* codes;
   void* scales;
   void* zeros;
+  void* channel_scales;
 } SpratStored;
 
+// activation(sum * token scale * the weight's channel scale + bias)
 typedef struct SpratEpilogue {
-  const void* bias;  // [n], or null.
+  const float* token_scales;  // [m], if the weight has an input element.
+  const void* bias;           // [n], or null.
   int32_t bias_element;
+  int32_t activation;
 } SpratEpilogue;
 
 // y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
+// If the weight has an input element, x is already rounded to it, one value a byte.
 typedef struct SpratProblem {
   SpratWeight weight;
   const void* packed;
@@ -50,9 +71,21 @@ typedef struct SpratProblem {
   const void* x;
   int64_t x_stride;  // In elements.
   void* y;
-  int32_t element;  // Of x and y.
+  int32_t element;  // Of y, and of x unless that is rounded.
   SpratEpilogue epilogue;
 } SpratProblem;
+
+// Rounds m > 0 tokens of k floats to codes, one a byte and contiguous, and a scale for each token.
+typedef struct SpratRounding {
+  int64_t m;
+  int64_t k;
+  const void* x;
+  int64_t x_stride;
+  int32_t x_element;
+  int32_t code_element;
+  void* codes;
+  float* scales;
+} SpratRounding;
 
 typedef void (*SpratRangeTask)(int64_t begin, int64_t end, void* closure);
 
@@ -73,6 +106,7 @@ typedef struct SpratBackend {
 
   // Fails if the back end cannot run on this device; else names the code that would run.
   SpratError (*probe)(int32_t device, const char** kernel);
+  SpratError (*round_tokens)(const SpratRounding* rounding, const SpratContext* context);
   // The functions below are called only for weights that this accepts.
   SpratError (*supports)(const SpratWeight* weight, int32_t element, int32_t device);
 

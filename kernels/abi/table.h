@@ -37,6 +37,9 @@ constexpr SpratBackend table_of() {
           *kernel = text.c_str();
         });
       },
+      [](const SpratRounding* rounding, const SpratContext* where) {
+        return guarded([&] { Backend::round_tokens(*rounding, *where); });
+      },
       [](const SpratWeight* weight, int32_t element, int32_t device) {
         return guarded([&] { Backend::check_support(*weight, element, device); });
       },

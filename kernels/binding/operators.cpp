@@ -43,36 +43,82 @@ void* checked_packed(const Tensor& packed, const SpratBackend& backend, const Sp
   return data;
 }
 
-SpratStored stored_from(const SpratWeight& weight, const Tensor& codes, const Tensor& scales,
-                        const MaybeTensor& zeros) {
+// The parts that the format has, in the order of SpratStored.
+SpratStored stored_from(const SpratWeight& weight, const std::vector<Tensor>& parts) {
   const int64_t groups = weight.n * group_count(weight, weight.k);
-  check(zeros.has_value() == bool(weight.zero_point), "the zero points do not match the format");
-  return {checked_bytes(codes, weight.n * stored_row_bytes(weight), codes, "the codes"),
-          checked_bytes(scales, 2 * groups, codes, "the scales"),
-          zeros ? checked_bytes(*zeros, groups, codes, "the zero points") : nullptr};
+  auto part = parts.begin();
+  const auto next = [&](int64_t bytes, const char* name) -> void* {
+    if (bytes == 0) return nullptr;
+    check(part != parts.end(), name, " are missing");
+    return checked_bytes(*part++, bytes, parts[0], name);
+  };
+  return {next(weight.n * stored_row_bytes(weight), "the codes"),
+          next(groups * bits_of(weight.scale_element) / 8, "the scales"),
+          next(groups * weight.zero_point, "the zero points"),
+          next(has_channel_scales(weight) * weight.n * sizeof(float), "the channel scales")};
 }
 
-Tensor pack(Tensor codes, Tensor scales, MaybeTensor zeros, std::string name, Fields fields) {
+Tensor pack(std::vector<Tensor> parts, std::string name, Fields fields) {
   const SpratBackend& backend = loaded_backend(name);
   const SpratWeight weight = weight_from(fields);
-  const SpratStored stored = stored_from(weight, codes, scales, zeros);
-  const DeviceScope scope(codes, backend);
-  Tensor packed = allocate_beside(codes, {backend.packed_bytes(&weight)}, aoti_torch_dtype_uint8());
+  const SpratStored stored = stored_from(weight, parts);
+  const DeviceScope scope(parts[0], backend);
+  Tensor packed =
+      allocate_beside(parts[0], {backend.packed_bytes(&weight)}, aoti_torch_dtype_uint8());
   check_backend(backend.pack(&weight, &stored, packed.data_ptr(), scope.context()));
   return packed;
 }
 
-void unpack(Tensor packed, Tensor codes, Tensor scales, MaybeTensor zeros, std::string name,
-            Fields fields) {
+void unpack(Tensor packed, std::vector<Tensor> parts, std::string name, Fields fields) {
   const SpratBackend& backend = loaded_backend(name);
   const SpratWeight weight = weight_from(fields);
-  const SpratStored stored = stored_from(weight, codes, scales, zeros);
+  const SpratStored stored = stored_from(weight, parts);
   const DeviceScope scope(packed, backend);
-  check_backend(backend.unpack(&weight, checked_packed(packed, backend, weight, codes), &stored,
+  check_backend(backend.unpack(&weight, checked_packed(packed, backend, weight, parts[0]), &stored,
                                scope.context()));
 }
 
-Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Fields fields) {
+Fields sizes_ending_in(const Tensor& x, int64_t last) {
+  Fields sizes(x.sizes().begin(), x.sizes().end());
+  sizes.back() = last;
+  return sizes;
+}
+
+// All but where the result goes. `x` may be replaced by a copy.
+SpratRounding rounding_of(Tensor& x, int32_t element) {
+  const int64_t k = x.sizes().back(), stride = make_rows(x);
+  return {x.numel() / k, k,       x.data_ptr(), stride, float_element(x, "the input"),
+          element,       nullptr, nullptr};
+}
+
+std::tuple<Tensor, Tensor> round_tokens(Tensor x, std::string name, int64_t element) {
+  const SpratBackend& backend = loaded_backend(name);
+  check(x.dim() > 0 && x.sizes().back() > 0, "the input's last dimension is empty");
+  const DeviceScope scope(x, backend);
+  SpratRounding job = rounding_of(x, element);
+  const Tensor codes = allocate_beside(x, sizes_ending_in(x, job.k), dtype_of(element));
+  const Tensor scales = allocate_beside(x, sizes_ending_in(x, 1), dtype_of(SPRAT_FP32));
+  job.codes = codes.data_ptr(), job.scales = static_cast<float*>(scales.data_ptr());
+  if (job.m > 0) check_backend(backend.round_tokens(&job, scope.context()));
+  return {codes, scales};
+}
+
+// Rounds x for a format that needs it, into one allocation that the problem then reads.
+Tensor round_input(Tensor& x, const SpratBackend& backend, const DeviceScope& scope,
+                   SpratProblem& problem) {
+  SpratRounding job = rounding_of(x, problem.weight.input_element);
+  const int64_t code_bytes = round_up(job.m * job.k, sizeof(float));
+  const Tensor room = allocate_beside(x, {code_bytes + 4 * job.m}, aoti_torch_dtype_uint8());
+  problem.x = job.codes = room.data_ptr();
+  problem.x_stride = job.k;
+  problem.epilogue.token_scales = job.scales = static_cast<float*>(job.codes) + code_bytes / 4;
+  check_backend(backend.round_tokens(&job, scope.context()));
+  return room;
+}
+
+// With `token_scales`, x is already rounded, and y is of the element `output`.
+Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Fields fields,
+              int64_t activation, MaybeTensor token_scales, int64_t output) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};
   const SpratWeight& weight = problem.weight = weight_from(fields);
@@ -80,27 +126,34 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
         weight.k, ", not ", x.dim() > 0 ? x.sizes().back() : 0);
   const DeviceScope scope(packed, backend);
   problem.packed = checked_packed(packed, backend, weight, x);
-  problem.element = float_element(x, "the input");
+  problem.m = x.numel() / weight.k;
+  problem.element = token_scales ? output : int64_t{float_element(x, "the input")};
   check_backend(backend.supports(&weight, problem.element, scope.context()->device));
+  SpratEpilogue& epilogue = problem.epilogue;
+  epilogue.activation = activation;
   if (bias) {
     if (!bias->is_contiguous()) bias = torch::stable::contiguous(*bias);
-    problem.epilogue = {checked_bytes(*bias, weight.n * bias->element_size(), x, "the bias"),
-                        float_element(*bias, "the bias")};
+    epilogue.bias = checked_bytes(*bias, weight.n * bias->element_size(), x, "the bias");
+    epilogue.bias_element = float_element(*bias, "the bias");
+  }
+  if (token_scales) {
+    check(holds(x, weight.input_element) && holds(*token_scales, SPRAT_FP32),
+          "the activations are not of this format's types");
+    if (!token_scales->is_contiguous()) token_scales = torch::stable::contiguous(*token_scales);
+    epilogue.token_scales =
+        static_cast<float*>(checked_bytes(*token_scales, 4 * problem.m, x, "the scales"));
   }
 
-  Fields sizes(x.sizes().begin(), x.sizes().end());
-  sizes.back() = weight.n;
-  int32_t dtype;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(x.get(), &dtype));
-  Tensor y = allocate_beside(x, sizes, dtype);
-  problem.m = x.numel() / weight.k;
+  Tensor y = allocate_beside(x, sizes_ending_in(x, weight.n), dtype_of(problem.element));
   if (problem.m == 0) return y;
-
-  const std::optional<int64_t> stride = row_stride(x);
-  if (!stride) x = torch::stable::contiguous(x);
-  problem.x = x.data_ptr();
-  problem.x_stride = stride.value_or(weight.k);
   problem.y = y.data_ptr();
+  MaybeTensor rounded;
+  if (weight.input_element && !token_scales) {
+    rounded = round_input(x, backend, scope, problem);
+  } else {
+    problem.x_stride = make_rows(x);
+    problem.x = x.data_ptr();
+  }
 
   // Torch's allocator is ordered by stream and known to CUDA graphs, so no two calls share this.
   int64_t bytes = 0;
@@ -114,6 +167,7 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
 void implement_tensor_operators(torch::stable::detail::StableLibrary& library) {
   library.impl("pack", TORCH_BOX(&pack));
   library.impl("unpack", TORCH_BOX(&unpack));
+  library.impl("round_tokens", TORCH_BOX(&round_tokens));
   library.impl("linear", TORCH_BOX(&linear));
 }
 
@@ -124,12 +178,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def("layout(str backend) -> str");
   library.def("probe(str backend, int device) -> (bool, str)");
   library.def("refusal(str backend, int[] spec, int element, int device) -> str");
+  library.def("pack(Tensor[] parts, str backend, int[] spec) -> Tensor");
+  library.def("unpack(Tensor packed, Tensor(a!)[] parts, str backend, int[] spec) -> ()");
+  library.def("round_tokens(Tensor x, str backend, int element) -> (Tensor, Tensor)");
   library.def(
-      "pack(Tensor codes, Tensor scales, Tensor? zeros, str backend, int[] spec) -> Tensor");
-  library.def(
-      "unpack(Tensor packed, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? zeros, str backend, "
-      "int[] spec) -> ()");
-  library.def("linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec) -> Tensor");
+      "linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec, int activation, "
+      "Tensor? token_scales=None, int output=0) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CompositeExplicitAutograd, library) {

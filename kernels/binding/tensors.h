@@ -47,6 +47,30 @@ inline SpratElement float_element(const Tensor& tensor, const char* name) {
   return SPRAT_FP32;
 }
 
+// The type of the tensors that hold an element. Both integers take a byte.
+inline int32_t dtype_of(int64_t element) {
+  switch (element) {
+    case SPRAT_FP32:
+      return aoti_torch_dtype_float32();
+    case SPRAT_FP16:
+      return aoti_torch_dtype_float16();
+    case SPRAT_BF16:
+      return aoti_torch_dtype_bfloat16();
+    case SPRAT_E4M3:
+      return aoti_torch_dtype_float8_e4m3fn();
+    case SPRAT_E5M2:
+      return aoti_torch_dtype_float8_e5m2();
+  }
+  check(element == SPRAT_INT4 || element == SPRAT_INT8, "no tensor holds element ", element);
+  return aoti_torch_dtype_int8();
+}
+
+inline bool holds(const Tensor& tensor, int64_t element) {
+  int32_t dtype;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+  return dtype == dtype_of(element);
+}
+
 inline bool on_same_device(const Tensor& a, const Tensor& b) {
   return a.is_cuda() == b.is_cuda() && a.get_device_index() == b.get_device_index();
 }
@@ -79,6 +103,13 @@ inline std::optional<int64_t> row_stride(const Tensor& x) {
     rows *= sizes[axis];
   }
   return stride;
+}
+
+// The same, replacing `x` by a contiguous copy if it cannot.
+inline int64_t make_rows(Tensor& x) {
+  if (const std::optional<int64_t> stride = row_stride(x)) return *stride;
+  x = torch::stable::contiguous(x);
+  return x.sizes().back();
 }
 
 // Makes a tensor's device current for as long as it lives.

@@ -1,13 +1,17 @@
-// bf16 inputs on Intel's matrix unit. A decoded panel is already laid out as its B operand.
+// Intel's matrix unit. A decoded panel is already laid out as its B operand.
 #include "cpu/bf16_pairs.h"
+#include "cpu/byte_quads.h"
 #include "cpu/gemm.h"
 
 namespace sprat::cpu {
 namespace {
 
-struct Amx : Bf16Pairs {
+template <class Base>
+struct Amx : Base {
+  using Input = typename Base::Input;
+  using Operand = typename Base::Operand;
   static constexpr int kMatrixTokens = kTokenPadding;
-  static constexpr int kMatrixInputs = 32;
+  static constexpr int kMatrixInputs = 64 / sizeof(Input);
 
   // All eight tile registers as 16 rows of 64 bytes, for as long as this lives.
   struct ThreadScope {
@@ -23,25 +27,31 @@ struct Amx : Bf16Pairs {
     ~ThreadScope() { _tile_release(); }
   };
 
-  // sums = x panel, for 16 tokens and a strip. Tile numbers must be literals.
-  SPRAT_INLINE static void multiply_matrices(Sums (*sums)[4], const Input* x, const Operand* panel,
-                                             int inputs) {
+// Tile numbers must be literals.
+#define SPRAT_MULTIPLY(vector, tile)          \
+  _tile_loadd(tile, panel + vector, kStride); \
+  if constexpr (sizeof(Input) == 1) {         \
+    _tile_dpbsud(vector, 4, tile);            \
+  } else {                                    \
+    _tile_dpbf16ps(vector, 4, tile);          \
+  }
+
+  // sums = x panel, for 16 tokens and a strip.
+  SPRAT_INLINE static void multiply_matrices(typename Base::Sums (*sums)[4], const Input* x,
+                                             const Operand* panel, int inputs) {
     constexpr int kXStride = kBlockInputs * sizeof(Input), kStride = 4 * sizeof(Operand);
     asm volatile("" ::: "memory");  // GCC does not know that tile loads read memory.
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (int input = 0; input < inputs; input += kMatrixInputs, panel += 4 * kMatrixInputs / 2) {
+    for (int input = 0; input < inputs;
+         input += kMatrixInputs, panel += 4 * kMatrixInputs / Base::kOperandDepth) {
       _tile_loadd(4, x + input, kXStride);
-      _tile_loadd(5, panel, kStride);
-      _tile_dpbf16ps(0, 4, 5);
-      _tile_loadd(6, panel + 1, kStride);
-      _tile_dpbf16ps(1, 4, 6);
-      _tile_loadd(7, panel + 2, kStride);
-      _tile_dpbf16ps(2, 4, 7);
-      _tile_loadd(5, panel + 3, kStride);
-      _tile_dpbf16ps(3, 4, 5);
+      SPRAT_MULTIPLY(0, 5);
+      SPRAT_MULTIPLY(1, 6);
+      SPRAT_MULTIPLY(2, 7);
+      SPRAT_MULTIPLY(3, 5);
     }
     _tile_stored(0, &sums[0][0], kStride);
     _tile_stored(1, &sums[0][1], kStride);
@@ -52,9 +62,7 @@ struct Amx : Bf16Pairs {
 
 }  // namespace
 
-void gemm_amx(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  if (problem.element != SPRAT_BF16) return gemm_avx512(problem, workspace, context);
-  gemm<Amx>(problem, workspace, context);
-}
+Gemm* const kAmxBf16 = gemm_of_floats<Amx<Bf16Pairs>>;
+Gemm* const kAmxIntegers = gemm_of_integers<Amx<ByteQuads<16, 32>>>;
 
 }  // namespace sprat::cpu

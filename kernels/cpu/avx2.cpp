@@ -5,16 +5,14 @@
 namespace sprat::cpu {
 namespace {
 
-// Decoding is what limits few tokens here, so zero points come off four codes at a time. A shuffle
-// then lifts one signed byte to the top of its lane, and the inputs are scaled down to match.
+// Zero points come off four codes at a time. A shuffle then lifts one signed byte to the top of its
+// lane, and the inputs are scaled down to match.
 struct ByteLanes : FloatLanes<8, 16> {
-  SPRAT_INLINE static Input stage(const void* x, int element, int64_t index) {
-    return load_float(x, element, index) * 0x1p-24f;
-  }
+  static constexpr float kInt4InputFactor = 0x1p-24f;
 
-  SPRAT_INLINE static Zeros prepare_zeros(Ints zeros) { return zeros * 0x01010101; }
+  SPRAT_INLINE static Words int4_zeros(Words zeros) { return zeros * 0x01010101; }
 
-  SPRAT_INLINE static Operand decode(Words words, Zeros zeros, int step) {
+  SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
     const int nibble = step / 2 % 2, byte = step / 4 + 2 * (step % 2);
     const __m256i bytes =
         _mm256_sub_epi8(__m256i(words >> 4 * nibble & 0x0f0f0f0f), __m256i(zeros));
@@ -23,10 +21,30 @@ struct ByteLanes : FloatLanes<8, 16> {
   }
 };
 
+// In 16-bit lanes, because the multiply of bytes saturates. A step takes the even or the odd bytes.
+struct ShortPairs : IntegerLanes<8, 16> {
+  static constexpr int kOperandDepth = 2;
+
+  using Input = int16_t;
+
+  SPRAT_INLINE static int slot(int input) {
+    return (input & ~3) | (input & 1) << 1 | (input >> 1 & 1);
+  }
+
+  SPRAT_INLINE static Operand operand(auto bytes_of_quad, int step) {
+    const Words bytes = bytes_of_quad(step / 2);
+    return step % 2 ? Words(_mm256_srli_epi16(__m256i(bytes), 8)) : bytes & 0x00ff00ff;
+  }
+
+  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
+    return sums +
+           Sums(_mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(load_vector<int32_t>(x))));
+  }
+};
+
 }  // namespace
 
-void gemm_avx2(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  gemm<ByteLanes>(problem, workspace, context);
-}
+Gemm* const kAvx2Floats = gemm_of_floats<ByteLanes>;
+Gemm* const kAvx2Integers = gemm_of_integers<ShortPairs>;
 
 }  // namespace sprat::cpu

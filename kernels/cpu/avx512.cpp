@@ -2,8 +2,6 @@
 
 namespace sprat::cpu {
 
-void gemm_avx512(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  gemm<FloatLanes<16, 32>>(problem, workspace, context);
-}
+Gemm* const kAvx512Floats = gemm_of_floats<FloatLanes<16, 32>>;
 
 }  // namespace sprat::cpu

@@ -3,9 +3,6 @@
 
 namespace sprat::cpu {
 
-void gemm_avx512_bf16(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  if (problem.element != SPRAT_BF16) return gemm_avx512(problem, workspace, context);
-  gemm<Bf16Pairs>(problem, workspace, context);
-}
+Gemm* const kAvx512Bf16 = gemm_of_floats<Bf16Pairs>;
 
 }  // namespace sprat::cpu

@@ -7,6 +7,8 @@
 #include "abi/table.h"
 #include "cpu/layout.h"
 #include "cpu/paths.h"
+#include "cpu/round_tokens.h"
+#include "cpu/staging.h"
 
 namespace sprat::cpu {
 namespace {
@@ -14,7 +16,7 @@ namespace {
 struct Path {
   std::string name;
   bool available;
-  Gemm* gemm;
+  Gemm *floats, *bf16, *integers;
 };
 
 #ifdef __x86_64__
@@ -31,16 +33,21 @@ Path choose_path() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+  const bool amx = bf16 && __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
 #endif
   const Path paths[] = {
 #ifdef __x86_64__
-      {"amx", bf16 && __builtin_cpu_supports("amx-bf16") && may_use_tile_registers(), gemm_amx},
-      {"avx512_bf16", bf16, gemm_avx512_bf16},
-      {"avx512", avx512, gemm_avx512},
-      {"avx2", avx2, gemm_avx2},
+      {"amx", amx && may_use_tile_registers(), kAvx512Floats, kAmxBf16, kAmxIntegers},
+      {"avx512_bf16", bf16, kAvx512Floats, kAvx512Bf16, kAvx512VnniIntegers},
+      {"avx512_vnni", vnni, kAvx512Floats, kAvx512Floats, kAvx512VnniIntegers},
+      {"avx512", avx512, kAvx512Floats, kAvx512Floats, kAvx2Integers},
+      {"avx_vnni", avx2 && __builtin_cpu_supports("avxvnni"), kAvx2Floats, kAvx2Floats,
+       kAvxVnniIntegers},
+      {"avx2", avx2, kAvx2Floats, kAvx2Floats, kAvx2Integers},
 #endif
-      {"portable", true, gemm_portable},
+      {"portable", true, kPortableFloats, kPortableFloats, kPortableIntegers},
   };
   const char* variable = std::getenv("SPRAT_CPU_ISA");
   const std::string wanted = variable ? variable : "";
@@ -64,8 +71,10 @@ struct Backend {
 
   static std::string probe(int) { return chosen_path().name; }
 
+  static constexpr auto round_tokens = cpu::round_tokens;
+
   static void check_support(const SpratWeight& weight, int, int) {
-    require(is_w4a16(weight), "it has no kernel for this format");
+    require(is_known_format(weight), "it has no kernel for this format");
   }
 
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }
@@ -77,7 +86,12 @@ struct Backend {
   }
 
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-    chosen_path().gemm(problem, workspace, context);
+    const Path& path = chosen_path();
+    const int input = problem.weight.input_element;
+    Gemm* const gemm = is_integer(input)                                ? path.integers
+                       : is_fp8(input) || problem.element == SPRAT_BF16 ? path.bf16
+                                                                        : path.floats;
+    gemm(problem, workspace, context);
   }
 };
 

@@ -1,10 +1,10 @@
 // Traits for bf16 inputs on AVX-512's dot product, which takes two inputs a lane. Nothing is
-// rounded: code - zero is exact in bf16, and the sums are fp32.
+// rounded: every decoded weight is exact in bf16, and the sums are fp32.
 #pragma once
 
 #include <immintrin.h>
 
-#include "cpu/float_lanes.h"
+#include "cpu/lanes.h"
 
 namespace sprat::cpu {
 
@@ -12,17 +12,18 @@ struct Bf16Pairs : FloatLanes<16, 32> {
   static constexpr int kOperandDepth = 2;
 
   using Operand = __m512bh;
-  using Zeros = Words;
   using Input = uint16_t;
 
-  SPRAT_INLINE static Input stage(const void* x, int, int64_t index) {
-    return static_cast<const Input*>(x)[index];
+  SPRAT_INLINE static Input stage(float input) { return bits_as<uint32_t>(input) >> 16; }
+
+  SPRAT_INLINE static Operand operand(auto weights_of_input, int step) {
+    return Operand(Words(weights_of_input(2 * step)) >> 16 | Words(weights_of_input(2 * step + 1)));
   }
 
   // 16 - zero in every byte: adding a code gives an index into the table of -16 to 15.
-  SPRAT_INLINE static Zeros prepare_zeros(Ints zeros) { return Words(16 - zeros) * 0x01010101; }
+  SPRAT_INLINE static Words int4_zeros(Words zeros) { return (16 - zeros) * 0x01010101; }
 
-  SPRAT_INLINE static Operand decode(Words words, Zeros zeros, int step) {
+  SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
     constexpr VectorOf<uint16_t, 32>::type kIntegers = {
         0xc180, 0xc170, 0xc160, 0xc150, 0xc140, 0xc130, 0xc120, 0xc110, 0xc100, 0xc0e0, 0xc0c0,
         0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80, 0x0000, 0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0,

@@ -1,7 +1,9 @@
 // The CPU's packed form, which all instruction sets read.
 //
-// Channels go in strips of 64, one to a vector lane. A strip has a row of 64 words for every eight
-// inputs. The group records of all strips follow the codes of all strips.
+// Channels go in strips of 64, one to a vector lane. A strip has a row for every eight inputs,
+// where a channel has as many bytes as a weight has bits: the first four of all channels as 64
+// words, then the rest likewise. The group records of all strips follow the codes of all strips,
+// and the channel scales come last.
 #pragma once
 
 #include "numeric/stored.h"
@@ -9,25 +11,35 @@
 namespace sprat::cpu {
 
 constexpr int kStripChannels = 64;
-constexpr int kWordCodes = 8;
+constexpr int kRowInputs = 8;
+constexpr int kRowWordsBytes = 4 * kStripChannels;
 using Record = GroupRecord<kStripChannels>;
 
+// Eight codes are a little-endian stream of bits, as stored, except that four-bit ones are dealt so
+// that one mask yields neighbours: two in 16-bit lanes, or four in bytes for integer inputs.
+SPRAT_INLINE constexpr int nibble_bit(int input, bool integer_inputs) {
+  return integer_inputs ? input % 4 * 8 + input / 4 * 4 : input % 2 * 16 + input / 2 * 4;
+}
+
 struct Layout {
-  int64_t strips, word_rows, groups, record_bytes;
+  int64_t strips, rows, row_bytes, groups, record_bytes, channel_scale_bytes;
 
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
       : strips(ceil_div(weight.n, kStripChannels)),
-        word_rows(ceil_div(weight.k, kWordCodes)),
+        rows(ceil_div(weight.k, kRowInputs)),
+        row_bytes(kStripChannels * bits_of(weight.element)),
         groups(group_count(weight, weight.k)),
-        record_bytes(Record::bytes(weight.zero_point)) {}
+        record_bytes(Record::bytes(weight)),
+        channel_scale_bytes(has_channel_scales(weight) ? weight.n * sizeof(float) : 0) {}
 
-  SPRAT_INLINE int64_t word_index(int64_t strip, int64_t row) const {
-    return (strip * word_rows + row) * kStripChannels;
+  SPRAT_INLINE int64_t row_offset(int64_t strip, int64_t row) const {
+    return (strip * rows + row) * row_bytes;
   }
   SPRAT_INLINE int64_t record_offset(int64_t strip, int64_t group) const {
-    return 4 * word_index(strips, 0) + (strip * groups + group) * record_bytes;
+    return row_offset(strips, 0) + (strip * groups + group) * record_bytes;
   }
-  SPRAT_INLINE int64_t bytes() const { return record_offset(strips, 0); }
+  SPRAT_INLINE int64_t channel_scales_offset() const { return record_offset(strips, 0); }
+  SPRAT_INLINE int64_t bytes() const { return channel_scales_offset() + channel_scale_bytes; }
 };
 
 void pack(const SpratWeight& weight, const SpratStored& from, void* to,

@@ -2,8 +2,7 @@
 
 namespace sprat::cpu {
 
-void gemm_portable(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  gemm<FloatLanes<4, 16>>(problem, workspace, context);
-}
+Gemm* const kPortableFloats = gemm_of_floats<FloatLanes<4, 16>>;
+Gemm* const kPortableIntegers = gemm_of_integers<IntegerLanes<4, 16>>;
 
 }  // namespace sprat::cpu

@@ -4,17 +4,32 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
 endif()
 
 # The PTX of 8.0 serves GPUs that have no machine code here, such as 11.0 and all future ones.
-set(SPRAT_CUDA_ARCHITECTURES "75-real;80;90-real;100-real;120-real" CACHE STRING
+set(SPRAT_CUDA_ARCHITECTURES "75-real;80;89-real;90-real;100-real;120-real" CACHE STRING
   "Architectures of the cuda back end, as CMake's CUDA_ARCHITECTURES")
 option(SPRAT_SM90A "Build the Hopper add-on" ON)
 
-function(sprat_add_cuda_backend name architectures)
-  sprat_add_backend(${name} common/backend.cu common/device.cu common/pack.cu ${ARGN})
+# Each part has the kernels of a few decoders, so that they compile side by side.
+set(parts 8)
+
+function(sprat_add_cuda_backend name folder architectures)
+  set(sources common/backend.cu common/device.cu common/pack.cu common/round_tokens.cu
+    ${folder}/backend.cu)
+  math(EXPR last "${parts} - 1")
+  foreach(part RANGE ${last})
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/${folder}_part${part}.cu)
+    file(CONFIGURE OUTPUT ${source}
+      CONTENT "#define SPRAT_PART ${part}\n#include \"cuda/${folder}/kernels.cu\"\n")
+    list(APPEND sources ${source})
+  endforeach()
+  sprat_add_backend(${name} ${sources})
+  target_compile_definitions(sprat_${name} PRIVATE SPRAT_PARTS=${parts})
+  # Packed, the kernels are a tenth of the size. The driver unpacks a part when it is first used.
+  target_compile_options(sprat_${name} PRIVATE -Xfatbin=-compress-all)
   set_target_properties(sprat_${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY Static)
 endfunction()
 
-sprat_add_cuda_backend(cuda "${SPRAT_CUDA_ARCHITECTURES}" mma/backend.cu)
+sprat_add_cuda_backend(cuda mma "${SPRAT_CUDA_ARCHITECTURES}")
 if(SPRAT_SM90A)
-  sprat_add_cuda_backend(sm90a 90a-real sm90a/backend.cu)
+  sprat_add_cuda_backend(sm90a sm90a 90a-real)
 endif()

@@ -11,6 +11,12 @@
 #define SPRAT_INLINE inline __attribute__((always_inline))
 #endif
 
+#if defined(__CUDA_ARCH__)
+#define SPRAT_UNROLL_ON_GPU _Pragma("unroll")
+#else
+#define SPRAT_UNROLL_ON_GPU
+#endif
+
 namespace sprat {
 
 template <class A, class B>
@@ -26,6 +32,11 @@ SPRAT_INLINE constexpr A round_up(A value, B multiple) {
 template <class A, class B>
 SPRAT_INLINE constexpr A at_most(A value, B limit) {
   return value < limit ? value : static_cast<A>(limit);
+}
+
+template <class A, class B>
+SPRAT_INLINE constexpr A at_least(A value, B limit) {
+  return value > limit ? value : static_cast<A>(limit);
 }
 
 template <class To, class From>

@@ -1,5 +1,6 @@
 """Low-bit linear layers for PyTorch. What this module exports is the whole public API."""
 
+from sprat import ops
 from sprat.checkpoints.load import load
 from sprat.checkpoints.save import save
 from sprat.formats.table import formats
@@ -9,4 +10,14 @@ from sprat.runtime.backends import backends, use_backend
 
 __version__ = "0.1.0"
 
-__all__ = ["Linear", "backends", "explain", "formats", "load", "quantize", "save", "use_backend"]
+__all__ = [
+    "Linear",
+    "backends",
+    "explain",
+    "formats",
+    "load",
+    "ops",
+    "quantize",
+    "save",
+    "use_backend",
+]

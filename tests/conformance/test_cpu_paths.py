@@ -9,7 +9,9 @@ pytestmark = pytest.mark.subprocess
 STATUS = "import sprat; print(next(b for b in sprat.backends() if b.name == 'cpu'))"
 
 
-@pytest.mark.parametrize("isa", ["portable", "avx2", "avx512", "avx512_bf16", "amx"])
+@pytest.mark.parametrize(
+    "isa", ["portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"]
+)
 def test_each_instruction_set_conforms(request, isa):
     if "cpu" not in (request.config.getoption("backend") or ["cpu"]):
         pytest.skip("the cpu back end is not being tested")

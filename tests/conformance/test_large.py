@@ -1,14 +1,13 @@
 """Sizes that fill a GPU, and sizes past 32-bit indexing."""
 
-import dataclasses
 import os
 
 import pytest
 import torch
 
 import sprat
-from sprat.formats.stored import StoredWeight
-from support import integer_input, make_case
+from sprat.formats.scheme import Scheme
+from support import integer_input, make_case, repeated
 
 pytestmark = pytest.mark.large
 
@@ -40,14 +39,13 @@ def test_more_than_2_to_the_31_activations(backend, format, n, k):
     assert torch.equal(case.layer(x)[rows], case.expected(x[rows]))
 
 
-def test_more_than_2_to_the_32_weights(backend, format):
-    """So that the packed bytes, too, pass 2^31."""
+def test_more_than_2_to_the_31_bytes_of_weights(backend, format):
+    bits = Scheme.of(format).element.bits
     need_memory(backend, 8)
-    repeats, n, k = 1030, 127, 33024
+    repeats, n, k = 4120 // bits, 127, 33024
     part = make_case(backend, format, n, k, bias=False, exact=True)
-    spec = dataclasses.replace(part.stored.spec, out_features=repeats * n)
-    tensors = {name: t.repeat(repeats, 1) for name, t in part.stored.tensors.items()}
-    layer = sprat.Linear(StoredWeight(spec, tensors), None, backend.dtype)
+    whole = repeated(part.stored, repeats)
+    layer = sprat.Linear(whole, None, backend.dtype)
     x = integer_input(backend, 2, k)
     assert torch.equal(layer(x), part.expected(x).repeat(1, repeats))
-    assert all(torch.equal(t, tensors[name]) for name, t in layer.state_dict().items())
+    assert all(torch.equal(t, whole.tensors[name]) for name, t in layer.state_dict().items())

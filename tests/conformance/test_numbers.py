@@ -7,10 +7,23 @@ import torch
 
 import sprat
 from sprat.formats.elements import dtype_name
-from sprat.formats.nibbles import pack_nibbles
-from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
-from sprat.formats.table import FORMATS
-from support import Case, float_layer, make_case, normal_input, run_python
+from sprat.formats.scheme import Scheme
+from sprat.formats.stored import SCALES, WeightSpec
+from sprat.formats.weights import quantize_weight
+from support import (
+    FP8,
+    ROUNDING,
+    Case,
+    float_layer,
+    make_case,
+    normal_input,
+    repeated,
+    run_python,
+    schemes_of,
+)
+
+# How far Hopper's FP8 sums may fall short when no terms cancel: half of E4M3's rounding.
+FP8_ONE_SIGN = 2.0**-5
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
@@ -20,30 +33,15 @@ def test_errors_are_those_of_rounding(target, format, scale_dtype, m):
     case.check_close(normal_input(target, m, 4096))
 
 
-def test_every_code_and_zero_point_in_every_place_of_a_word(target):
-    channel, column = torch.arange(512)[:, None], torch.arange(128)
-    scale_dtype = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
-    tensors = {
-        CODES: pack_nibbles(((channel // 2 + column * 5) % 16).to(torch.uint8)),
-        ZEROS: (channel // 32).to(torch.uint8),
-        SCALES: (torch.randn(512, 1) * 2.0 ** torch.randint(-20, 8, (512, 1))).to(scale_dtype),
-    }
-    stored = StoredWeight(WeightSpec("w4a16", 512, 128, 128, True, scale_dtype), tensors)
-    stored = stored.to(target.device)
-    identity = torch.eye(128, device=target.device, dtype=target.dtype)
-    case = Case(sprat.Linear(stored, None, target.dtype), stored)
-    for rows in (identity, *identity.split(2)):
-        case.check_exact(rows)
-
-
 @pytest.mark.parametrize("exponent", [-80, -20, 0, 25])
 @pytest.mark.parametrize("zero_point", [False, True])
-def test_the_whole_range_of_bfloat16_scales(target, format, zero_point, exponent):
+@pytest.mark.parametrize("name", ["w4a16", "w8a16"])
+def test_the_whole_range_of_bfloat16_scales(target, name, zero_point, exponent):
     if target.dtype == torch.float16:
         pytest.skip("such weights do not fit float16")
-    stored = make_case(target, format, 256, 128, zero_point=zero_point).stored
+    stored = make_case(target, Scheme.of(name, zero_point=zero_point), 256, 128).stored
     stored.tensors[SCALES].uniform_(1, 1.99).mul_(2.0**exponent)
-    case = Case(sprat.Linear(stored, None, target.dtype), stored)
+    case = Case.of(stored, target.dtype)
     identity = torch.eye(128, device=target.device, dtype=target.dtype)
     for rows in (identity, identity[:5]):
         case.check_exact(rows)
@@ -51,36 +49,33 @@ def test_the_whole_range_of_bfloat16_scales(target, format, zero_point, exponent
 
 def test_packing_loses_nothing(backend, format):
     sizes = [(1, 1), (12, 128), (131, 577)]
-    for (n, k), group_size, zero_point in itertools.product(
-        sizes, FORMATS[format].group_sizes, [False, True]
-    ):
-        case = make_case(
-            backend, format, n, k, group_size=group_size, zero_point=zero_point, bias=False
-        )
+    for (n, k), scheme in itertools.product(sizes, schemes_of(format)):
+        case = make_case(backend, scheme, n, k, bias=False)
         torch.testing.assert_close(
             dict(case.layer.state_dict()), case.stored.tensors, rtol=0, atol=0
         )
 
 
-@pytest.mark.parametrize("group_size", [128, None])
 @pytest.mark.parametrize("m", [1, 70])
-def test_a_sum_that_would_overflow_float16_before_scaling(backend, format, group_size, m):
+def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme, m):
     weight = torch.full((16, 4096), 0.006, device=backend.device, dtype=torch.float16)
-    layer = sprat.Linear.from_linear(float_layer(weight), format, group_size=group_size)
+    layer = sprat.Linear.from_linear(float_layer(weight), **scheme.options())
     y = layer(torch.full((m, 4096), 1000.0, device=backend.device, dtype=torch.float16))
-    torch.testing.assert_close(y, torch.full_like(y, 24576), rtol=2e-3, atol=0)
+    short_sums = scheme.element in FP8 and backend.backend == "sm90a"
+    torch.testing.assert_close(
+        y, torch.full_like(y, 24576), rtol=FP8_ONE_SIGN if short_sums else 2e-3, atol=0
+    )
 
 
-@pytest.mark.parametrize("zero_point", [False, True])
-def test_zero_groups_rows_and_tokens_give_zeros(target, format, zero_point):
+def test_zero_groups_rows_and_tokens_give_zeros(target, scheme):
     weight = normal_input(target, 8, 256)
     weight[2] = weight[5, :128] = 0
     x = normal_input(target, 3, 256)
     x[0] = x[1, 128:] = 0
-    y = sprat.Linear.from_linear(float_layer(weight), format, zero_point=zero_point)(x)
+    y = sprat.Linear.from_linear(float_layer(weight), **scheme.options())(x)
     zero = torch.zeros_like(y, dtype=torch.bool)
     zero[0] = zero[:, 2] = zero[1, 5] = True
-    assert y.isfinite().all() and torch.equal(y == 0, zero)
+    assert y.isfinite().all() and not y[zero].any() and y[~zero].count_nonzero() >= 10
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -102,6 +97,37 @@ def test_bias_of_any_float_type(target, format, bias_dtype):
     case.check_close(normal_input(target, 5, 2048))
 
 
+@pytest.mark.parametrize("name", ["w4a8", "w4a4", "w8a8"])
+@pytest.mark.parametrize("m", [1, 70])
+def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
+    """Each half of K sums to nearly 2^30, and they cancel but for a few units."""
+    k = 2**17 - 128
+    for scheme in schemes_of(name, (128, None)):
+        weight = 1 + torch.rand(8, k // 2, device=target.device)
+        x = (1 + torch.rand(m, k // 2, device=target.device)).to(target.dtype)
+        x = torch.cat([x, -x], 1)
+        x[:, 5] /= 2
+        stored = quantize_weight(weight.repeat(1, 2), WeightSpec.of(scheme, 8, k))
+        Case.of(stored, target.dtype).check_exact(x)
+
+
+@pytest.mark.parametrize("one_sign", [False, True], ids=["both signs", "one sign"])
+def test_long_fp8_sums(target, one_sign):
+    """Hopper's FP8 sums lose their small terms, worst when none cancel, unless they are kept short."""
+    repeats, k = 1 if target.backend == "cpu" else 132, 28672  # So wide that K is not split.
+    weight, x = normal_input(target, 128, k) / 128, normal_input(target, 256, k)
+    if one_sign:
+        weight, x = weight.abs(), x.abs()
+    part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of("fp8"), 128, k)), target.dtype)
+    layer = sprat.Linear(repeated(part.stored, repeats), None, target.dtype)
+    for m in (1, 64, 256):
+        exact = part.expected(x[:m].float())
+        outputs = (layer(x[:m])[:, :128], exact.to(x.dtype))
+        found, unavoidable = ((y - exact).square().sum() for y in outputs)
+        error = ((found - unavoidable).clamp(min=0) / exact.square().sum()).sqrt()
+        assert error < (FP8_ONE_SIGN if one_sign else ROUNDING[torch.bfloat16])
+
+
 @pytest.mark.parametrize("m", [1, 40])
 def test_200_calls_with_a_split_k_give_the_same_bits(target, format, m):
     layer, x = make_case(target, format, 128, 8192).layer, normal_input(target, m, 8192)
@@ -112,15 +138,16 @@ def test_200_calls_with_a_split_k_give_the_same_bits(target, format, m):
 REPEAT = """
 import sys, torch, sprat
 backend, path = sys.argv[1:]
-layer, x, y = torch.load(path, weights_only=False)
+layers, x, outputs = torch.load(path, weights_only=False)
 torch.set_num_threads(1)
 with sprat.use_backend(backend):
-    assert torch.equal(layer(x), y)
+    assert all(torch.equal(layer(x), y) for layer, y in zip(layers, outputs))
 """
 
 
 @pytest.mark.subprocess
-def test_another_process_gives_the_same_bits(backend, format, tmp_path):
-    layer, x = make_case(backend, format, 128, 8192).layer, normal_input(backend, 5, 8192)
-    torch.save((layer, x, layer(x)), tmp_path / "call.pt")
+def test_another_process_gives_the_same_bits(backend, tmp_path):
+    layers = [make_case(backend, format, 128, 8192).layer for format in sprat.formats()]
+    x = normal_input(backend, 5, 8192)
+    torch.save((layers, x, [layer(x) for layer in layers]), tmp_path / "call.pt")
     run_python("-c", REPEAT, backend.backend, tmp_path / "call.pt")

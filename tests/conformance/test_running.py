@@ -47,7 +47,7 @@ def test_the_first_call_of_a_process_can_be_captured(gpu_backend):
 @pytest.mark.parametrize("m", [1, 64, 300])
 def test_a_chain_of_layers_never_reads_early(gpu_backend, format, m):
     """Kernels may start before the one ahead has ended; each must still see its output."""
-    cases = [make_case(gpu_backend, format, 1024, 1024, group_size=None) for _ in range(3)]
+    cases = [make_case(gpu_backend, format, 1024, 1024) for _ in range(3)]
     model = torch.nn.Sequential(*(case.layer for case in cases))
     x, graph = integer_input(gpu_backend, m, 1024) / 8, torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -108,8 +108,8 @@ def test_operators_pass_opcheck(backend, format):
     layer, x = make_case(backend, format, 40, 200).layer, integer_input(backend, 2, 3, 200)
     weight, ops = (layer._home, layer._fields), torch.ops.sprat
     for operator, arguments in [
-        (ops.linear, (x, layer._packed, layer.bias, backend.backend, layer._fields)),
-        (ops.routed_linear, (x, layer._packed, layer.bias, *weight, "reference")),
+        (ops.linear, (x, layer._packed, layer.bias, backend.backend, layer._fields, 0)),
+        (ops.routed_linear, (x, layer._packed, layer.bias, *weight, 0, None, 0, "reference")),
         (ops.dequantize, (layer._packed, *weight, x.dtype)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

@@ -5,8 +5,7 @@ import random
 import pytest
 import torch
 
-from sprat.formats.table import FORMATS
-from support import integer_input, make_case, normal_input
+from support import VIEWS, integer_input, make_case, normal_input, schemes_of
 
 # Both sides of every tile's edge.
 TOKENS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
@@ -19,18 +18,16 @@ def test_one_layer_takes_every_batch_size(target, format, n, k):
         case.check_exact(integer_input(target, m, k))
 
 
-@pytest.mark.parametrize("zero_point", [False, True])
-def test_every_group_size_with_a_short_last_group(target, format, zero_point):
-    for group_size in FORMATS[format].group_sizes:
-        options = {"group_size": group_size, "zero_point": zero_point}
-        case = make_case(target, format, 330, 1112, exact=True, **options)
+def test_every_option_with_a_short_last_group(target, format):
+    for scheme in schemes_of(format):
+        case = make_case(target, scheme, 330, 1112, exact=True)
         for m in (1, 16, 30, 64, 300):
             case.check_exact(integer_input(target, m, 1112))
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (1, 7), (3, 9), (65, 33), (129, 127), (257, 129)])
 def test_tiny_and_odd_sizes(target, format, n, k):
-    case = make_case(target, format, n, k, group_size=32, exact=True)
+    case = make_case(target, schemes_of(format, [32])[0], n, k, exact=True)
     for m in (1, 7, 70):
         case.check_exact(integer_input(target, m, k))
 
@@ -40,22 +37,6 @@ def test_k_around_the_depth_of_the_pipeline(target, format, blocks):
     case = make_case(target, format, 128, 128 * blocks, exact=True)
     for m in (1, 64):
         case.check_exact(integer_input(target, m, 128 * blocks))
-
-
-VIEWS = {
-    "column slice": lambda make, k: make(9, k + 24)[:, 8 : k + 8],
-    "unaligned column slice": lambda make, k: make(9, k + 5)[:, 3 : k + 3],
-    "transpose": lambda make, k: make(k, 9).T,
-    "odd storage offset": lambda make, k: make(9 * k + 1)[1:].view(9, k),
-    "every other column": lambda make, k: make(9, 2 * k)[:, ::2],
-    "one row repeated": lambda make, k: make(1, k).expand(9, k),
-    "overlapping rows": lambda make, k: make(k + 64).unfold(0, k, 8),
-    "1-D": lambda make, k: make(k),
-    "last token of each sequence": lambda make, k: make(3, 5, k)[:, -1:],
-    "3-D, uneven rows": lambda make, k: make(3, 5, k)[:, :2],
-    "4-D, permuted": lambda make, k: make(2, 3, 4, k).permute(2, 0, 1, 3),
-    "empty 3-D": lambda make, k: make(2, 0, k),
-}
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -87,9 +68,7 @@ def test_random_problems(target, format, seed):
         n, k, m = (int(limit ** draw.uniform(0.3, 1)) for limit in (largest, largest, largest / 5))
         exact = draw.random() < 0.5
         case = make_case(
-            *(target, format, n, k),
-            group_size=draw.choice(FORMATS[format].group_sizes),
-            zero_point=draw.random() < 0.5,
+            *(target, draw.choice(schemes_of(format)), n, k),
             bias=draw.random() < 0.5,
             scale_dtype=draw.choice([torch.float16, torch.bfloat16]),
             exact=exact,

@@ -48,6 +48,14 @@ def test_round_trip(name, tmp_path):
     assert loaded.generate(torch.tensor([[5, 6]]), min_new_tokens=3).shape == (1, 5)
 
 
+def test_every_scheme_and_a_fused_activation_survive(scheme, tmp_path):
+    model = tiny_llama(num_hidden_layers=1)
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = sprat.Linear.from_linear(mlp.up_proj, **scheme.options(), activation="gelu")
+    sprat.save(sprat.quantize(model, **scheme.options()), tmp_path)
+    assert torch.equal(logits_of(sprat.load(tmp_path)), logits_of(model))
+
+
 def test_conv1d_is_transposed():
     conv = tiny_gpt2().transformer.h[0].mlp.c_fc
     layer, x = sprat.Linear.from_linear(conv), torch.randn(3, 40)

@@ -17,8 +17,10 @@ def layer_of():
 
 
 def test_the_public_api_is_this_and_no_more():
-    names = "Linear backends explain formats load quantize save use_backend"
+    names = "Linear backends explain formats load ops quantize save use_backend"
     assert sprat.__all__ == names.split()
+    names = "QuantizedActivations dequantize_tinygemm linear quantize_activations unpack_tinygemm"
+    assert sprat.ops.__all__ == names.split()
 
 
 def test_explain_accounts_for_every_back_end():

@@ -16,6 +16,12 @@ def test_table_and_json_hold_the_same_figures(tmp_path, capsys):
     assert all(t["microseconds"] > 0 and f"{t['microseconds']:.1f}" in table for t in timings)
 
 
+def test_formats_that_round_their_inputs_are_timed_with_and_without_that(capsys):
+    assert main(["bench", "--format", "w8a8", "--shapes", "256x512", "--tokens", "2"]) == 0
+    rows = [line.rsplit(maxsplit=1)[0] for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert rows[:2] == ["torch _int_mm, GEMM alone", f"{rows[2]}, GEMM alone"]
+
+
 def test_a_peer_that_refuses_a_shape_is_left_out(capsys):
     assert main(["bench", "--device", "cpu", "--shapes", "12x100", "--tokens", "1"]) == 0
     output = capsys.readouterr()

@@ -71,6 +71,28 @@ def test_a_bad_state_dict_is_refused_and_the_weight_kept(change, words):
     assert torch.equal(layer.dequantize(), before)
 
 
+@pytest.mark.parametrize(
+    ("options", "name", "value", "words"),
+    [
+        ({"format": "fp8"}, "weight", 0xFF, "weight holds NaN"),
+        ({"format": "fp8", "element": "e5m2"}, "weight", 0xFC, "weight holds NaN or infinity"),
+        ({"format": "fp6"}, "weight_channel_scale", torch.inf, "weight_channel_scale holds NaN"),
+        ({"format": "w4a8"}, "weight_scale", -128, "weight_scale holds -128"),
+    ],
+)
+def test_numbers_that_no_quantizer_writes_are_refused(options, name, value, words):
+    layer = layer_of(**options)
+    state = layer.state_dict()
+    state[name][3, 0] = value
+    with pytest.raises(RuntimeError, match=words):
+        layer.load_state_dict(state)
+
+
+def test_a_float_layer_refuses_codes(format):
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        nn.Linear(200, 24).load_state_dict(layer_of(format=format).state_dict(), strict=False)
+
+
 def test_zero_points_are_never_dropped_in_silence():
     with pytest.raises(RuntimeError, match="weight_zero_point"):
         layer_of(zero_point=False).load_state_dict(layer_of().state_dict(), strict=False)

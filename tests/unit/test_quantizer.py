@@ -4,13 +4,15 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats import integer
+from sprat.formats import integer, weights
+from sprat.formats.elements import FLOAT_FIELDS
+from sprat.formats.scheme import Scheme
 from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
 from support import float_layer
 
 
 def quantized(weight, **options):
-    return sprat.Linear.from_linear(float_layer(weight), "w4a16", **options)
+    return sprat.Linear.from_linear(float_layer(weight), **options)
 
 
 def test_the_stored_form_means_what_the_docs_say():
@@ -20,8 +22,8 @@ def test_the_stored_form_means_what_the_docs_say():
         ZEROS: torch.tensor([[3]], dtype=torch.uint8),
     }
     for zero_point, expected in [(True, [1.5, -6, -2.5, 0, 1]), (False, [4, -3.5, 0, 2.5, 3.5])]:
-        spec = WeightSpec("w4a16", 1, 5, 32, zero_point, torch.float16)
-        assert integer.dequantize_weight(StoredWeight(spec, tensors)).tolist() == [expected]
+        spec = WeightSpec.of(Scheme.of("w4a16", zero_point=zero_point), 1, 5, torch.float16)
+        assert weights.dequantize_weight(StoredWeight(spec, tensors)).tolist() == [expected]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -59,21 +61,41 @@ def test_the_search_over_scales_lowers_the_error(zero_point, monkeypatch):
     assert (searched - weight).square().sum() < 0.97 * (plain - weight).square().sum()
 
 
-def test_slabs_do_not_change_the_result(monkeypatch):
+def test_no_weight_is_off_by_more_than_its_formats_step(scheme):
+    weight = torch.randn(16, 300) * torch.logspace(-3, 1, 16)[:, None]
+    error = (quantized(weight, **scheme.options()).dequantize() - weight).abs()
+    largest = weight.abs().amax(1, keepdim=True)
+    if scheme.element.is_integral:
+        # The side opposite the largest weight is a step short, and the search may clip a little.
+        allowed = 1.5 * largest / 2 ** (scheme.element.bits - 1)
+    else:
+        exponent, mantissa = FLOAT_FIELDS[scheme.element]
+        smallest_normal = 2.0 ** (2 - 2 ** (exponent - 1)) * largest / scheme.element.largest
+        allowed = weight.abs().clamp(min=smallest_normal) * 2.0 ** -(mantissa + 1) * 1.001
+    assert (error <= allowed).all()
+
+
+def test_two_level_groups_are_nearly_as_good_as_16_bit_scales():
+    weight = (torch.randn(16, 8, 128) * torch.rand(16, 8, 1)).flatten(1)
+    layers = (quantized(weight, format=name, zero_point=False) for name in ("w4a8", "w4a16"))
+    two_level, plain = ((layer.dequantize() - weight).norm() for layer in layers)
+    assert two_level < 1.03 * plain
+
+
+def test_slabs_do_not_change_the_result(monkeypatch, format):
     weight = torch.randn(37, 200)
-    whole = quantized(weight).state_dict()
-    monkeypatch.setattr(integer, "_SLAB_WEIGHTS", 1000)
-    torch.testing.assert_close(quantized(weight).state_dict(), whole, rtol=0, atol=0)
+    whole = quantized(weight, format=format).state_dict()
+    monkeypatch.setattr(weights, "_SLAB_WEIGHTS", 1000)
+    torch.testing.assert_close(quantized(weight, format=format).state_dict(), whole, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("zero_point", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size"),
     [(torch.float16, 6e4), (torch.float16, 1e-7), (torch.bfloat16, 6e7), (torch.float32, 1e-42)],
 )
-def test_extreme_weights_stay_finite(dtype, size, zero_point):
+def test_extreme_weights_stay_finite(dtype, size, scheme):
     weight = (torch.linspace(-1, 1, 64) * size).to(dtype)[None]
-    assert quantized(weight, zero_point=zero_point).dequantize().isfinite().all()
+    assert quantized(weight, **scheme.options()).dequantize().isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -84,6 +106,24 @@ def test_extreme_weights_stay_finite(dtype, size, zero_point):
         ({"group_size": -1}, ValueError, "None is one scale a channel"),
         ({"group_size": 128.0}, ValueError, "group_size"),
         ({"zero_point": "no"}, TypeError, "zero_point must be True or False"),
+        (
+            {"format": "fp8", "group_size": 128},
+            ValueError,
+            r"group_size of fp8 must be one of \[None\]",
+        ),
+        ({"format": "w4a8", "zero_point": True}, ValueError, "w4a8 has no zero points"),
+        (
+            {"format": "fp6", "element": "e4m3"},
+            ValueError,
+            "element of fp6 must be 'e3m2' or 'e2m3'",
+        ),
+        (
+            {"format": "fp8", "input_element": "int8"},
+            ValueError,
+            "input_element of fp8 must be 'e4m3'",
+        ),
+        ({"input_element": "e4m3"}, ValueError, "w4a16 does not round its inputs"),
+        ({"activation": "tanh"}, ValueError, "activation must be one of"),
     ],
 )
 def test_bad_options_are_named(options, error, words):
@@ -100,3 +140,5 @@ def test_what_is_not_a_float_linear_is_refused():
         quantized(torch.full((2, 2), -1e9))
     with pytest.raises(ValueError, match="empty"):
         quantized(torch.ones(2, 0))
+    with pytest.raises(ValueError, match=r"w8a8 sums in 32 bits, so it takes fewer than 2\^17"):
+        quantized(torch.ones(1, 2**17), format="w8a8")

@@ -9,6 +9,10 @@ struct CommonBackend {
   static constexpr int kDeviceType = SPRAT_GPU;
   static constexpr const char* kLayout = "fragments128";
 
+  // Kernels count tokens, channels and inputs in 32 bits, and round them up to tiles.
+  static constexpr int64_t kLargestDimension = int64_t{1} << 30;
+
+  static void round_tokens(const SpratRounding& job, const SpratContext& context);
   static void check_support(const SpratWeight& weight, int element);
 
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }

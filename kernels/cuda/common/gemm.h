@@ -10,31 +10,38 @@ namespace sprat::cuda {
 struct Gemm {
   Layout layout;
   const uint8_t* packed;
-  const uint16_t* x;  // Rows are 16-byte aligned, and readable up to a multiple of 8 inputs.
-  int64_t x_stride;
+  const float* channel_scales;
+  const uint8_t* x;  // Rows are 16-byte aligned, and zero from their end to a multiple of 16 bytes.
+  int64_t x_row_bytes;
   uint16_t* y;
   SpratEpilogue epilogue;
   int m, n, k;
-  int group_shift;  // input >> group_shift is the group.
+  int element, input_element;  // Of the weight, and of x as it lies.
+  int group_shift;             // input >> group_shift is the group.
   bool zero_point;
-  bool bf16;
+  bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
 
   explicit Gemm(const SpratProblem& problem)
       : layout(problem.weight),
         packed(static_cast<const uint8_t*>(problem.packed)),
-        x(static_cast<const uint16_t*>(problem.x)),
-        x_stride(problem.x_stride),
+        channel_scales(reinterpret_cast<const float*>(packed + layout.channel_scales_offset())),
+        x(static_cast<const uint8_t*>(problem.x)),
+        x_row_bytes(problem.x_stride * (problem.weight.input_element ? 1 : 2)),
         y(static_cast<uint16_t*>(problem.y)),
         epilogue(problem.epilogue),
         m(problem.m),
         n(problem.weight.n),
         k(problem.weight.k),
+        element(problem.weight.element),
+        input_element(problem.weight.input_element ? problem.weight.input_element
+                                                   : problem.element),
         group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size) : 31),
         zero_point(problem.weight.zero_point),
         bf16(problem.element == SPRAT_BF16),
         foreign_scales(problem.element != problem.weight.scale_element) {}
 
+  int input_bytes() const { return is_half(input_element) ? 2 : 1; }
   int groups_per_block() const { return std::max(kBlockInputs >> group_shift, 1); }
 };
 

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "abi/sprat.h"
 #include "cuda/common/ptx.cuh"
 #include "numeric/basics.h"
 
@@ -15,6 +16,7 @@ struct Fp16 {
   using Pair = half2;
   using Other = Bf16;
   static constexpr bool kIsBf16 = false;
+  static constexpr int kElement = SPRAT_FP16;
   SPRAT_DEVICE static Pair round(float2 values) { return __float22half2_rn(values); }
   SPRAT_DEVICE static float2 widen(Pair pair) { return __half22float2(pair); }
   SPRAT_DEVICE static Pair both_low(Pair pair) { return __low2half2(pair); }
@@ -25,6 +27,8 @@ struct Bf16 {
   using Pair = nv_bfloat162;
   using Other = Fp16;
   static constexpr bool kIsBf16 = true;
+  static constexpr int kElement = SPRAT_BF16;
+  SPRAT_INLINE static constexpr uint32_t power_of_two(int power) { return (127 + power) << 7; }
   SPRAT_DEVICE static Pair round(float2 values) { return __float22bfloat162_rn(values); }
   SPRAT_DEVICE static float2 widen(Pair pair) { return __bfloat1622float2(pair); }
   SPRAT_DEVICE static Pair both_low(Pair pair) { return __low2bfloat162(pair); }

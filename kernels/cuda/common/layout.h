@@ -1,10 +1,10 @@
 // The packed form of the CUDA back ends. One copy serves mma.sync and wgmma, at every batch size.
 //
-// Channels go in panels of 128, and a panel is a run of 128 x 128 blocks along K. A block is
-//     [2 chunks of 64 inputs][8 fragments of 16 channels][32 lanes][4 words]
-// and each word is one lane's share of a 16 x 16 A operand. Operand rows r and r + 8 are channels
+// Channels go in panels of 128, and a panel is a run of chunks of 64 inputs, two to a block. A
+// chunk is 8 fragments of 16 channels, and a fragment gives each of a warp's 32 lanes a few words:
+// its share of the A operands, as lane_words.h arranges them. Operand rows r and r + 8 are channels
 // 2r and 2r + 1, so that a lane's scales and outputs are adjacent in memory. The group records of
-// all panels follow the codes of all panels.
+// all panels follow the codes of all panels, and the channel scales come last.
 #pragma once
 
 #include "numeric/stored.h"
@@ -17,30 +17,55 @@ constexpr int kFragmentChannels = 16;
 constexpr int kBlockInputs = 128;
 constexpr int kChunkInputs = 64;
 constexpr int kSmallestGroup = 32;
+constexpr int kWarpThreads = 32;
 
-constexpr int kFragmentBytes = kFragmentChannels * kChunkInputs / 2;
-constexpr int kStripBytes = kStripChannels * kChunkInputs / 2;
-constexpr int kChunkBytes = kPanelChannels * kChunkInputs / 2;
-constexpr int kBlockBytes = kPanelChannels * kBlockInputs / 2;
+// The sizes of a chunk's parts, from the words that a lane has of a fragment.
+struct ChunkShape {
+  int lane_words;
+
+  SPRAT_INLINE constexpr int fragment_bytes() const { return 4 * lane_words * kWarpThreads; }
+  SPRAT_INLINE constexpr int strip_bytes() const {
+    return kStripChannels / kFragmentChannels * fragment_bytes();
+  }
+  SPRAT_INLINE constexpr int bytes() const { return 2 * strip_bytes(); }
+  SPRAT_INLINE constexpr int block_bytes() const { return 2 * bytes(); }
+
+  // A fragment is planes of 4, 2 or 1 words a lane, so that each is one load without conflicts.
+  SPRAT_INLINE constexpr int plane_words(int word) const {
+    const int left = lane_words - word / 4 * 4;
+    return left >= 4 ? 4 : left >= 2 && word % 4 < 2 ? 2 : 1;
+  }
+  SPRAT_INLINE constexpr int word_index(int word, int lane) const {
+    const int width = plane_words(word), within = word & (width - 1);
+    return (word - within) * kWarpThreads + lane * width + within;
+  }
+};
 
 using Record = GroupRecord<kPanelChannels>;
 
 struct Layout {
-  int panels, blocks, groups, record_bytes;
+  ChunkShape chunk;
+  int panels, blocks, groups, record_bytes, channel_scale_bytes;
 
+  // A lane has 32 weights of a fragment, and so as many words as a weight has bits.
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
-      : panels(ceil_div(weight.n, kPanelChannels)),
+      : chunk{bits_of(weight.element)},
+        panels(ceil_div(weight.n, kPanelChannels)),
         blocks(ceil_div(weight.k, kBlockInputs)),
         groups(group_count(weight, round_up(weight.k, kBlockInputs))),
-        record_bytes(Record::bytes(weight.zero_point)) {}
+        record_bytes(Record::bytes(weight)),
+        channel_scale_bytes(has_channel_scales(weight) ? sizeof(float) : 0) {}
 
   SPRAT_INLINE int64_t block_offset(int panel, int block) const {
-    return (int64_t{panel} * blocks + block) * kBlockBytes;
+    return (int64_t{panel} * blocks + block) * chunk.block_bytes();
   }
   SPRAT_INLINE int64_t record_offset(int panel, int group) const {
     return block_offset(panels, 0) + (int64_t{panel} * groups + group) * record_bytes;
   }
-  SPRAT_INLINE int64_t bytes() const { return record_offset(panels, 0); }
+  SPRAT_INLINE int64_t channel_scales_offset() const { return record_offset(panels, 0); }
+  SPRAT_INLINE int64_t bytes() const {
+    return channel_scales_offset() + int64_t{panels} * kPanelChannels * channel_scale_bytes;
+  }
 };
 
 }  // namespace sprat::cuda

@@ -17,41 +17,80 @@ constexpr int kFragmentTokens = 8;
 // through shared memory.
 template <class Decoder>
 class ChannelPairWriter {
+  using Atom = typename Decoder::Atom;
+
  public:
   SPRAT_DEVICE ChannelPairWriter(const Gemm& gemm, int channel)
-      : gemm_(gemm),
-        channel_(channel),
-        even_(ChannelEpilogue::load(gemm.epilogue, min(channel, gemm.n - 1))),
-        odd_(ChannelEpilogue::load(gemm.epilogue, min(channel + 1, gemm.n - 1))) {}
+      : gemm_(gemm), channel_(channel), even_(load(gemm, channel)), odd_(load(gemm, channel + 1)) {}
 
   // Fragments that follow one another along the tokens, from this lane's first token.
   template <int Sums>
-  SPRAT_DEVICE void write(Range tokens, const float (&sums)[Sums]) const {
+  SPRAT_DEVICE void write(Range tokens, const typename Atom::Sum (&sums)[Sums]) const {
+    write(tokens, sums, [&](int row) {
+      const float* scales = gemm_.epilogue.token_scales;
+      return float2{scales[min(tokens.begin + row, tokens.end - 1)],
+                    scales[min(tokens.begin + row + 1, tokens.end - 1)]};
+    });
+  }
+
+  // `token_scales` gives those of an even row and the next.
+  template <int Sums>
+  SPRAT_DEVICE void write(Range tokens, const typename Atom::Sum (&sums)[Sums],
+                          auto token_scales) const {
     if (channel_ >= gemm_.n) return;
-    if (gemm_.n % 2 == 0) {
-      write_all<true>(tokens, sums);
+    const int rows = tokens.end - tokens.begin;
+    float values[Sums];
+#pragma unroll
+    for (int at = 0; at < Sums; at += 4) {
+      const float2 scales = is_half(Atom::kInput) ? float2{1, 1} : token_scales(row_of(at / 2));
+      values[at] = even_(sums[at], scales.x);
+      values[at + 1] = odd_(sums[at + 2], scales.x);
+      values[at + 2] = even_(sums[at + 1], scales.y);
+      values[at + 3] = odd_(sums[at + 3], scales.y);
+    }
+    activate(gemm_.epilogue.activation, values);
+    uint32_t pairs[Sums / 2];
+    if (is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16) {
+      round_all<Bf16>(values, pairs);
     } else {
-      write_all<false>(tokens, sums);
+      round_all<Fp16>(values, pairs);
+    }
+    uint16_t* first = gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_;
+    if (gemm_.n % 2 == 0) {
+      store_all<true>(first, rows, pairs);
+    } else {
+      store_all<false>(first, rows, pairs);
     }
   }
 
  private:
-  template <bool Aligned, int Sums>
-  SPRAT_DEVICE void write_all(Range tokens, const float (&sums)[Sums]) const {
-    uint16_t* first = gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_;
-    const int rows = tokens.end - tokens.begin;
+  SPRAT_DEVICE static ChannelEpilogue load(const Gemm& gemm, int channel) {
+    return ChannelEpilogue::load(gemm.epilogue,
+                                 Decoder::kChannelScales ? gemm.channel_scales : nullptr,
+                                 Decoder::kSumFactor, min(channel, gemm.n - 1));
+  }
+
+  SPRAT_DEVICE static int row_of(int pair) { return pair / 2 * kFragmentTokens + pair % 2; }
+
+  template <class Half, int Pairs>
+  SPRAT_DEVICE static void round_all(const float* values, uint32_t (&pairs)[Pairs]) {
 #pragma unroll
-    for (int pair = 0; pair < Sums / 2; ++pair) {
-      const int sum = pair / 2 * 4 + pair % 2, row = pair / 2 * kFragmentTokens + pair % 2;
-      const uint32_t bits = pair_bits(Decoder::Half::round(
-          {even_(sums[sum] * Decoder::kSumFactor), odd_(sums[sum + 2] * Decoder::kSumFactor)}));
-      uint16_t* to = first + int64_t{row} * gemm_.n;
-      if (row >= rows) continue;
+    for (int at = 0; at < Pairs; ++at) {
+      pairs[at] = pair_bits(Half::round({values[2 * at], values[2 * at + 1]}));
+    }
+  }
+
+  template <bool Aligned, int Pairs>
+  SPRAT_DEVICE void store_all(uint16_t* first, int rows, const uint32_t (&pairs)[Pairs]) const {
+#pragma unroll
+    for (int pair = 0; pair < Pairs; ++pair) {
+      uint16_t* to = first + int64_t{row_of(pair)} * gemm_.n;
+      if (row_of(pair) >= rows) continue;
       if constexpr (Aligned) {
-        *reinterpret_cast<uint32_t*>(to) = bits;
+        *reinterpret_cast<uint32_t*>(to) = pairs[pair];
       } else {
-        to[0] = bits;
-        if (channel_ + 1 < gemm_.n) to[1] = bits >> 16;
+        to[0] = pairs[pair];
+        if (channel_ + 1 < gemm_.n) to[1] = pairs[pair] >> 16;
       }
     }
   }
@@ -61,13 +100,17 @@ class ChannelPairWriter {
   const ChannelEpilogue even_, odd_;
 };
 
-SPRAT_DEVICE float4 fragment_at(const float* sums) { return {sums[0], sums[1], sums[2], sums[3]}; }
+// Partial sums travel as their bits, and are added in their own type: integers stay exact.
+template <class Sum>
+SPRAT_DEVICE uint4 fragment_at(const Sum* sums) {
+  return {bits_as<uint32_t>(sums[0]), bits_as<uint32_t>(sums[1]), bits_as<uint32_t>(sums[2]),
+          bits_as<uint32_t>(sums[3])};
+}
 
-SPRAT_DEVICE void accumulate(float* sums, float4 fragment) {
-  sums[0] += fragment.x;
-  sums[1] += fragment.y;
-  sums[2] += fragment.z;
-  sums[3] += fragment.w;
+template <class Sum>
+SPRAT_DEVICE void accumulate(Sum* sums, uint4 fragment) {
+#pragma unroll
+  for (int at = 0; at < 4; ++at) sums[at] += bits_as<Sum>(word_of(fragment, at));
 }
 
 }  // namespace sprat::cuda

@@ -1,49 +1,51 @@
 // Between the portable form and the layout of layout.h.
 #include "cuda/common/backend.h"
+#include "cuda/common/lane_words.h"
 #include "cuda/common/launch.cuh"
 
 namespace sprat::cuda {
 namespace {
 
-constexpr int kBlockWords = kBlockBytes / 4;
 constexpr int kThreads = 256;
+constexpr int kMostChunkWords = ChunkShape{8}.bytes() / 4;
 
-// The channel and the pair of inputs that a slot of a block's word holds.
-struct Place {
-  int channel;
-  int64_t pair;
-
-  __device__ Place(int panel, int block, int word, int slot) {
-    const int step = word % 4, lane = word / 4 % 32, fragment = word / 128 % 8, chunk = word / 1024;
-    channel = panel * kPanelChannels + fragment * kFragmentChannels + lane / 4 * 2 + slot % 2;
-    pair = (block * kBlockInputs + chunk * kChunkInputs + step * 16) / 2 + lane % 4 + slot / 2 * 4;
-  }
-};
-
-// One thread block for each block of codes. It also takes its share of the panel's records.
+// Between rows of stored codes and a chunk in shared memory, which starts as zeros if packing.
 template <bool Pack>
-__global__ void convert(const SpratWeight weight, const SpratStored stored, uint8_t* packed) {
-  const Layout layout(weight);
-  const int panel = blockIdx.x / layout.blocks, block = blockIdx.x % layout.blocks;
-  const int64_t pairs = stored_row_bytes(weight);
-  auto* words = reinterpret_cast<uint32_t*>(packed + layout.block_offset(panel, block));
-  for (int index = threadIdx.x; index < kBlockWords; index += kThreads) {
-    uint32_t word = Pack ? 0 : words[index];
-    for (int slot = 0; slot < 4; ++slot) {
-      const Place place(panel, block, index, slot);
+__device__ void convert_codes(const SpratWeight& weight, const SpratStored& stored, int panel,
+                              int chunk, uint32_t* words) {
+  const ChunkShape shape = Layout(weight).chunk;
+  const int bits = bits_of(weight.element), chunk_row_bytes = kChunkInputs * bits / 8;
+  const int64_t row_bytes = stored_row_bytes(weight);
+  for (int index = threadIdx.x; index < kPanelChannels * chunk_row_bytes; index += kThreads) {
+    const int row = index / chunk_row_bytes, byte = index % chunk_row_bytes;
+    const int64_t channel = panel * kPanelChannels + row, column = chunk * chunk_row_bytes + byte;
+    if (channel >= weight.n || column >= row_bytes) continue;
+    uint8_t& stored_byte = static_cast<uint8_t*>(stored.codes)[channel * row_bytes + column];
+    const uint32_t flips = !packs_signed(weight) ? 0 : bits == 4 ? 0x88 : 0x80;
+    uint32_t* fragment = words + row / kFragmentChannels * shape.fragment_bytes() / 4;
+    uint32_t value = Pack ? stored_byte ^ flips : 0;
+    int input = 8 * byte / bits, bit = 8 * byte % bits;
+    for (int at = 0; at < 8; ++at) {
+      const BitPlace place = place_in_fragment(shape, bits, weight.input_element != SPRAT_NONE,
+                                               row % kFragmentChannels, input, bit);
       if constexpr (Pack) {
-        word |= pair_into_word(stored_pair(weight, stored, place.channel, place.pair), slot);
-      } else if (place.channel < weight.n && place.pair < pairs) {
-        static_cast<uint8_t*>(stored.codes)[place.channel * pairs + place.pair] =
-            pair_from_word(word, slot);
+        if (value >> at & 1) atomicOr(fragment + place.word, 1u << place.bit);
+      } else {
+        value |= (fragment[place.word] >> place.bit & 1) << at;
       }
+      if (++bit == bits) bit = 0, ++input;
     }
-    if constexpr (Pack) words[index] = word;
+    if constexpr (!Pack) stored_byte = value ^ flips;
   }
+}
 
-  if (threadIdx.x >= kPanelChannels) return;
+// A chunk's share of its panel's scales.
+template <bool Pack>
+__device__ void convert_scales(const SpratWeight& weight, const SpratStored& stored, int panel,
+                               int chunk, uint8_t* packed) {
+  const Layout layout(weight);
   const int channel = panel * kPanelChannels + threadIdx.x;
-  for (int group = block; group < layout.groups; group += layout.blocks) {
+  for (int group = chunk; group < layout.groups; group += 2 * layout.blocks) {
     uint8_t* record = packed + layout.record_offset(panel, group);
     if constexpr (Pack) {
       Record::pack(weight, stored, channel, group, record);
@@ -51,6 +53,32 @@ __global__ void convert(const SpratWeight weight, const SpratStored stored, uint
       Record::unpack(weight, record, channel, group, stored);
     }
   }
+  if (chunk > 0 || !has_channel_scales(weight)) return;
+  float& scale = reinterpret_cast<float*>(packed + layout.channel_scales_offset())[channel];
+  float* stored_scales = static_cast<float*>(stored.channel_scales);
+  if constexpr (Pack) {
+    scale = channel < weight.n ? stored_scales[channel] : 0;
+  } else if (channel < weight.n) {
+    stored_scales[channel] = scale;
+  }
+}
+
+// One thread block for each chunk.
+template <bool Pack>
+__global__ void convert(const SpratWeight weight, const SpratStored stored, uint8_t* packed) {
+  __shared__ uint32_t words[kMostChunkWords];
+  const Layout layout(weight);
+  const int panel = blockIdx.x / (2 * layout.blocks), chunk = blockIdx.x % (2 * layout.blocks);
+  const int count = layout.chunk.bytes() / 4;
+  uint32_t* packed_words = reinterpret_cast<uint32_t*>(packed) + int64_t{blockIdx.x} * count;
+  for (int at = threadIdx.x; at < count; at += kThreads) words[at] = Pack ? 0 : packed_words[at];
+  __syncthreads();
+  convert_codes<Pack>(weight, stored, panel, chunk, words);
+  if constexpr (Pack) {
+    __syncthreads();
+    for (int at = threadIdx.x; at < count; at += kThreads) packed_words[at] = words[at];
+  }
+  if (threadIdx.x < kPanelChannels) convert_scales<Pack>(weight, stored, panel, chunk, packed);
 }
 
 template <bool Pack>
@@ -58,8 +86,8 @@ void launch_convert(const SpratWeight& weight, const SpratStored& stored, void* 
                     const SpratContext& context) {
   check(cudaSetDevice(context.device));
   const Layout layout(weight);
-  Launch{int64_t{layout.panels} * layout.blocks, kThreads}(context.stream, convert<Pack>, weight,
-                                                           stored, static_cast<uint8_t*>(packed));
+  Launch{int64_t{2} * layout.panels * layout.blocks, kThreads}(
+      context.stream, convert<Pack>, weight, stored, static_cast<uint8_t*>(packed));
 }
 
 }  // namespace

@@ -7,8 +7,6 @@
 
 namespace sprat::cuda {
 
-constexpr int kWarpThreads = 32;
-
 SPRAT_DEVICE uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -21,8 +19,16 @@ SPRAT_DEVICE uint32_t word_of(uint4 words, int index) {
 // (word & Mask) | Bits in one instruction; the compiler would use two.
 template <uint32_t Mask, uint32_t Bits>
 SPRAT_DEVICE uint32_t mask_and_set(uint32_t word) {
+  if constexpr (Bits == 0) return word & Mask;
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "n"(Mask), "n"(Bits));
+  return result;
+}
+
+// (ones & mask) | (zeros & ~mask), likewise.
+SPRAT_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(result) : "r"(mask), "r"(ones), "r"(zeros));
   return result;
 }
 

@@ -1,7 +1,9 @@
-// The tensor-core multiply of one warp, and the load of its B operand.
+// The tensor-core multiply of one warp, and the loads of its operands from shared memory.
 #pragma once
 
+#include "cuda/common/atom.h"
 #include "cuda/common/halves.cuh"
+#include "cuda/common/layout.h"
 
 namespace sprat::cuda {
 
@@ -13,33 +15,130 @@ SPRAT_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
                : "memory");
 }
 
-// sums[16 x 8] += a[16 x 16] b[16 x 8]
-template <class Half>
-SPRAT_DEVICE void warp_multiply_add(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
-#define SPRAT_SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-#if __CUDA_ARCH__ >= 800
-#define SPRAT_MMA(type)                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : SPRAT_SUMS                                                           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (Half::kIsBf16) {
-    SPRAT_MMA("bf16");
-  } else {
-    SPRAT_MMA("f16");
+template <int Words>
+SPRAT_DEVICE void load_lane_words(uint32_t (&to)[Words], const uint8_t* fragment, int lane) {
+  constexpr ChunkShape kChunk{Words};
+#pragma unroll
+  for (int word = 0; word < Words; ++word) {
+    const int width = kChunk.plane_words(word);
+    if (word % width != 0) continue;
+    const uint8_t* from = fragment + 4 * (word * kWarpThreads + lane * width);
+    uint4 plane;
+    if (width == 4) {
+      plane = *reinterpret_cast<const uint4*>(from);
+    } else if (width == 2) {
+      const uint2 two = *reinterpret_cast<const uint2*>(from);
+      plane.x = two.x, plane.y = two.y;
+    } else {
+      plane.x = *reinterpret_cast<const uint32_t*>(from);
+    }
+#pragma unroll
+    for (int at = 0; at < 4; ++at) {
+      if (at < width) to[word + at] = word_of(plane, at);
+    }
   }
-#undef SPRAT_MMA
+}
+
+// clang-format off
+#define SPRAT_MMA(kind, sum)                                                                  \
+  asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+// clang-format on
+
+template <int Element>
+SPRAT_DEVICE void multiply_halves(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (Element == SPRAT_BF16) {
+    SPRAT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else {
+    SPRAT_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  }
 #else
-  static_assert(!Half::kIsBf16);
+  static_assert(Element == SPRAT_FP16);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : SPRAT_SUMS
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
   }
 #endif
-#undef SPRAT_SUMS
+}
+
+SPRAT_DEVICE void multiply_int8(int32_t* sums, const uint32_t (&a)[4], const uint32_t* b) {
+#if __CUDA_ARCH__ >= 800
+  SPRAT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+#else
+#pragma unroll
+  for (int reg = 0; reg < 4; ++reg) {
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sums[reg % 2 * 2]), "+r"(sums[reg % 2 * 2 + 1])
+        : "r"(a[reg]), "r"(b[reg / 2]));
+  }
+#endif
+}
+
+// x is a value a byte. Its two steps are merged as the weights' are, which leaves the sum alone.
+template <int Element>  // A template, because only 8.x may see the instruction.
+SPRAT_DEVICE void multiply_int4(int32_t* sums, const uint32_t (&a)[4], const uint32_t* x) {
+  const uint32_t b[] = {select_bits(0x0f0f0f0f, x[0], x[2] << 4),
+                        select_bits(0x0f0f0f0f, x[1], x[3] << 4)};
+  SPRAT_MMA("m16n8k64.row.col.s32.s4.s4.s32", "+r");
+}
+
+// Two of four finite FP8 values, exactly, as fp16.
+template <int Element>
+SPRAT_DEVICE uint32_t widen_fp8(uint32_t bytes, int pair) {
+  const uint32_t high = pair ? bytes : bytes << 8;
+  if constexpr (Element == SPRAT_E5M2) return high & 0xff00ff00;
+  constexpr uint32_t kTwoTo8 = 0x5c005c00;
+  const uint32_t small = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+  return pair_bits(__hmul2(as_pair<Fp16>(small), as_pair<Fp16>(kTwoTo8)));
+}
+
+template <int Weight, int Input>
+SPRAT_DEVICE void multiply_fp8(float* totals, const uint32_t (&a)[4], const uint32_t* b) {
+#if __CUDA_ARCH__ >= 890
+  // The unit may keep only some 14 bits of a sum, so it is never given a long one.
+  float sums[4] = {};
+  if constexpr (Weight == SPRAT_E4M3 && Input == SPRAT_E4M3) {
+    SPRAT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+  } else if constexpr (Weight == SPRAT_E4M3) {
+    SPRAT_MMA("m16n8k32.row.col.f32.e4m3.e5m2.f32", "+f");
+  } else if constexpr (Input == SPRAT_E4M3) {
+    SPRAT_MMA("m16n8k32.row.col.f32.e5m2.e4m3.f32", "+f");
+  } else {
+    SPRAT_MMA("m16n8k32.row.col.f32.e5m2.e5m2.f32", "+f");
+  }
+#pragma unroll
+  for (int at = 0; at < 4; ++at) totals[at] += sums[at];
+#else
+#pragma unroll
+  for (int pair = 0; pair < 2; ++pair) {
+    const uint32_t weights[] = {widen_fp8<Weight>(a[0], pair), widen_fp8<Weight>(a[1], pair),
+                                widen_fp8<Weight>(a[2], pair), widen_fp8<Weight>(a[3], pair)};
+    const uint32_t x[] = {widen_fp8<Input>(b[0], pair), widen_fp8<Input>(b[1], pair)};
+    multiply_halves<SPRAT_FP16>(totals, weights, x);
+  }
+#endif
+}
+
+#undef SPRAT_MMA
+
+// sums[16 x 8] += weights[16 x inputs] x[inputs x 8]
+template <class Atom>
+SPRAT_DEVICE void warp_multiply_add(typename Atom::Sum* sums, const typename Atom::Operand& weights,
+                                    const uint32_t* x) {
+  if constexpr (is_half(Atom::kInput)) {
+    multiply_halves<Atom::kInput>(sums, weights, x);
+  } else if constexpr (is_fp8(Atom::kInput)) {
+    multiply_fp8<Atom::kWeight, Atom::kInput>(sums, weights, x);
+  } else if constexpr (Atom::kInput == SPRAT_INT8) {
+    multiply_int8(sums, weights, x);
+  } else {
+    multiply_int4<Atom::kInput>(sums, weights, x);
+  }
 }
 
 }  // namespace sprat::cuda

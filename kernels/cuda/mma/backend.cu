@@ -1,9 +1,15 @@
 // The `cuda` back end: every NVIDIA GPU from 7.5 on.
-#include "cuda/common/int4.cuh"
-#include "cuda/mma/kernel.cuh"
+#include "cuda/common/backend.h"
+#include "cuda/common/recent_plans.h"
+#include "cuda/decoders/table.cuh"
+#include "cuda/mma/plan.h"
 
 namespace sprat::cuda::mma {
 namespace {
+
+Plan plan_for(const Gemm& gemm, int device) {
+  return recent_plan(gemm, device, [&] { return choose_plan(gemm, device_facts(device)); });
+}
 
 struct Backend : CommonBackend {
   static std::string probe(int device) {
@@ -24,16 +30,13 @@ struct Backend : CommonBackend {
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
     const int64_t input_bytes = aligned_input_bytes(problem);
     const Gemm gemm(problem);
-    return input_bytes + choose_plan(gemm, device_facts(context.device)).partial_bytes(gemm);
+    return input_bytes + plan_for(gemm, context.device).partial_bytes(gemm);
   }
 
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Gemm gemm = prepare(problem, workspace, context);
-    const Plan plan = choose_plan(gemm, device_facts(context.device));
     void* partials = static_cast<uint8_t*>(workspace) + aligned_input_bytes(problem);
-    with_decoder(gemm, [&]<class Decoder>(std::type_identity<Decoder>) {
-      launch<Decoder>(gemm, plan, partials, context);
-    });
+    launch_decoder(gemm, plan_for(gemm, context.device), partials, context);
   }
 };
 

@@ -7,32 +7,33 @@
 
 namespace sprat::cuda::mma {
 
-// The fp32 sums of a split K, as [split][pair of tokens][pair of channels] lanes' fragments.
+// The sums of a split K, as [split][pair of tokens][pair of channels] lanes' fragments.
 struct Partials {
-  float4* data;
+  uint4* data;
   int splits, token_pairs, channel_pairs;
 
-  SPRAT_DEVICE float4& at(int split, int token, int channel) const {
+  SPRAT_DEVICE uint4& at(int split, int token, int channel) const {
     return data[(split * token_pairs + token / 2) * channel_pairs + channel / 2];
   }
 };
 
 // Adds the second slice's sums to the first's, through the drained ring.
-template <int Tokens>
-SPRAT_DEVICE void merge_slices(const WarpPlace& place, float4* exchange, StripSums<Tokens>& sums) {
+template <class Decoder, int Tokens>
+SPRAT_DEVICE void merge_slices(const WarpPlace& place, uint4* exchange,
+                               StripSums<Decoder, Tokens>& sums) {
   constexpr int kSliceThreads = kThreads / 2, kTokenFragments = Tokens / kFragmentTokens;
   exchange += threadIdx.x % kSliceThreads;
   const auto each_fragment = [&](auto visit) {
 #pragma unroll
     for (int index = 0; index < kStripFragments * kTokenFragments; ++index) {
-      float* fragment = sums[index / kTokenFragments] + index % kTokenFragments * 4;
+      auto* fragment = sums[index / kTokenFragments] + index % kTokenFragments * 4;
       visit(fragment, exchange[index * kSliceThreads]);
     }
   };
   __syncthreads();
-  if (place.slice == 1) each_fragment([](float* mine, float4& slot) { slot = fragment_at(mine); });
+  if (place.slice == 1) each_fragment([](auto* mine, uint4& slot) { slot = fragment_at(mine); });
   __syncthreads();
-  if (place.slice == 0) each_fragment([](float* mine, float4& slot) { accumulate(mine, slot); });
+  if (place.slice == 0) each_fragment([](auto* mine, uint4& slot) { accumulate(mine, slot); });
 }
 
 template <class Decoder, int Tokens, int Slices, int Stages>
@@ -45,12 +46,12 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
                         tile.channels * kTile.channels() + warp % kTile.strips() * kStripChannels,
                         tile.tokens * Tokens};
 
-  StripSums<Tokens> sums = {};
-  run_mainloop<Decoder, Stages>(gemm, place,
-                                share_of(kTile.steps(gemm.layout), split, partials.splits),
-                                reinterpret_cast<Stage<Tokens, Slices>*>(shared), sums);
+  StripSums<Decoder, Tokens> sums = {};
+  run_mainloop<Stages>(gemm, place, share_of(kTile.steps(gemm.layout), split, partials.splits),
+                       reinterpret_cast<Stage<Decoder, Tokens, Slices>*>(shared), sums);
   let_next_kernel_start();
-  if constexpr (Slices == 2) merge_slices<Tokens>(place, reinterpret_cast<float4*>(shared), sums);
+  if constexpr (Slices == 2)
+    merge_slices<Decoder, Tokens>(place, reinterpret_cast<uint4*>(shared), sums);
   if (place.slice != 0) return;
 
   const int token = place.first_token + lane_token(place.lane);
@@ -70,14 +71,24 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
   }
 }
 
+// The decoder that the code for this architecture runs.
+#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 900
+template <class Decoder>
+using Native = typename ForInt4Cores<Decoder>::type;
+#else
+template <class Decoder>
+using Native = Decoder;
+#endif
+
 template <class Decoder, int Tokens, int Slices>
 __global__ void __launch_bounds__(kThreads, (Tile{Tokens, Slices}.resident()))
     gemm_kernel(const __grid_constant__ Gemm gemm, TileGrid grid, Partials partials) {
 #ifdef __CUDA_ARCH__
-  if constexpr (Decoder::Half::kIsBf16 && __CUDA_ARCH__ < 800) {
+  if constexpr (Decoder::Atom::kInput == SPRAT_BF16 && __CUDA_ARCH__ < 800) {
     __trap();  // The host refuses bf16 on 7.5 before it gets here.
   } else {
-    compute_tile<Decoder, Tokens, Slices, stage_count(__CUDA_ARCH__ / 10)>(gemm, grid, partials);
+    compute_tile<Native<Decoder>, Tokens, Slices, stage_count(__CUDA_ARCH__ / 10, Decoder::kWords)>(
+        gemm, grid, partials);
   }
 #endif
 }
@@ -92,12 +103,12 @@ __global__ void __launch_bounds__(kThreads)
             channel = index % partials.channel_pairs * 2;
   wait_for_earlier_kernels();
   if (token >= gemm.m || channel >= gemm.n) return;
-  float sums[4] = {};
+  typename Decoder::Atom::Sum sums[4] = {};
 #pragma unroll 8
   for (int split = 0; split < partials.splits; ++split) {
     accumulate(sums, partials.at(split, token, channel));
   }
-  ChannelPairWriter<Decoder>(gemm, channel).write({token, gemm.m}, sums);
+  ChannelPairWriter<Native<Decoder>>(gemm, channel).write({token, gemm.m}, sums);
 }
 
 template <class Decoder, int TileNumber = 0>
@@ -109,14 +120,15 @@ void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratCont
   }
   constexpr Tile kTile = kTiles[TileNumber];
   constexpr auto kKernel = gemm_kernel<Decoder, kTile.tokens, kTile.slices>;
-  constexpr int kStageBytes = sizeof(Stage<kTile.tokens, kTile.slices>);
-  static_assert(stage_count(75) * kStageBytes <= 64 << 10, "7.5 has 64 KB");
-  static_assert(stage_count(86) * kStageBytes <= 99 << 10, "8.6, 8.9 and 12.0 have 99 KB");
+  constexpr int kStageBytes = sizeof(Stage<Decoder, kTile.tokens, kTile.slices>);
+  static_assert(stage_count(75, Decoder::kWords) * kStageBytes <= 64 << 10, "7.5 has 64 KB");
+  static_assert(stage_count(86, Decoder::kWords) * kStageBytes <= 99 << 10,
+                "8.6, 8.9 and 12.0 have 99 KB");
 
   const int architecture = code_architecture(context.device);
-  const int shared_bytes = stage_count(architecture) * kStageBytes;
+  const int shared_bytes = stage_count(architecture, Decoder::kWords) * kStageBytes;
   const TileGrid grid = plan.grid(gemm);
-  const Partials partials{static_cast<float4*>(workspace), plan.splits, ceil_div(gemm.m, 2),
+  const Partials partials{static_cast<uint4*>(workspace), plan.splits, ceil_div(gemm.m, 2),
                           gemm.layout.panels * kPanelChannels / 2};
   allow_shared_bytes<kKernel>(context.device, shared_bytes);
   Launch{grid.count() * plan.splits, kThreads, shared_bytes}(context.stream, kKernel, gemm, grid,

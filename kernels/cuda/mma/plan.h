@@ -26,8 +26,10 @@ struct Tile {
 
 constexpr Tile kTiles[] = {{8, 2}, {16, 2}, {32, 2}, {64, 1}};
 
-// 7.5 has no asynchronous copies to keep in flight, and 64 KB of shared memory.
-SPRAT_INLINE constexpr int stage_count(int architecture) { return architecture >= 80 ? 4 : 2; }
+// 7.5 has no asynchronous copies to keep in flight, and 64 KB of shared memory. 8.6 has 99 KB.
+SPRAT_INLINE constexpr int stage_count(int architecture, int lane_words) {
+  return architecture < 80 ? 2 : lane_words > 5 ? 3 : 4;
+}
 
 struct Plan {
   int tile;    // Index into kTiles.
@@ -53,8 +55,8 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Device& device)
   const double blocks = ceil_div(plan.grid(gemm).count() * plan.splits, device.multiprocessors);
   const double turns = std::ceil(blocks / tile.resident());
   const double steps = ceil_div(tile.steps(gemm.layout), plan.splits);
-  const double multiplying =
-      steps * (blocks * (kStep + kStepToken * tile.tokens) + turns * kStepLatency) + turns * kFill;
+  const double step = kStep + kStepToken * tile.tokens * gemm.input_bytes() / 2;
+  const double multiplying = steps * (blocks * step + turns * kStepLatency) + turns * kFill;
   const double time = overlapped(multiplying, gemm.layout.bytes() / kMemoryBytes);
   if (plan.splits == 1) return time;
   return time + kSecondKernel + kSplit * plan.splits + kPartialByte * plan.partial_bytes(gemm);

@@ -10,7 +10,7 @@
 
 namespace sprat::cuda::sm90a {
 
-template <Tile kTile>
+template <class Decoder, Tile kTile>
 class Handover {
   static constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
   static constexpr int kWarpFragments = kTile.strips() * kTokenFragments;
@@ -19,8 +19,8 @@ class Handover {
   SPRAT_DEVICE Handover(const Arguments& arguments, int warp, int lane)
       : arguments_(arguments), warp_(warp), lane_(lane) {}
 
-  SPRAT_DEVICE void give(const Sums<kTile>& sums) const {
-    float4* to = fragments(blockIdx.x);
+  SPRAT_DEVICE void give(const Sums<Decoder, kTile>& sums) const {
+    uint4* to = fragments(blockIdx.x);
 #pragma unroll
     for (int index = 0; index < kWarpFragments; ++index) {
       __stcg(to + index * kWarpThreads, fragment_at(sums_of_fragment<kTile>(sums, index)));
@@ -30,19 +30,20 @@ class Handover {
   }
 
   // Adds the `missing` blocks of K that come before this thread block's stretch.
-  SPRAT_DEVICE void take(int missing, Sums<kTile>& sums) const {
-    for (int giver = blockIdx.x - 1; missing > 0; --giver) {
+  SPRAT_DEVICE void take(int missing, Sums<Decoder, kTile>& sums) const {
+    for (int back = 1; missing > 0; ++back) {
+      const int giver = blockIdx.x - back * arguments_.plan.panels;
       if (lane_ == 0) {
         while (load_acquire(flag(giver)) != ready_mark(flag(giver))) continue;
         *flag(giver) = 0;
       }
       __syncwarp();
-      const float4* from = fragments(giver);
+      const uint4* from = fragments(giver);
 #pragma unroll
       for (int index = 0; index < kWarpFragments; ++index) {
         accumulate(sums_of_fragment<kTile>(sums, index), __ldcg(from + index * kWarpThreads));
       }
-      const Range stretch = Schedule::stretch_of(arguments_, giver);
+      const Range stretch = Schedule::stretch_of(arguments_, Schedule::cluster() - back);
       missing -= stretch.end - stretch.begin;
     }
   }
@@ -63,8 +64,8 @@ class Handover {
     return reinterpret_cast<uint64_t*>(parcel(thread_block) + kWarpFragments * kFragmentSumBytes);
   }
 
-  SPRAT_DEVICE float4* fragments(int thread_block) const {
-    return reinterpret_cast<float4*>(parcel(thread_block)) + lane_;
+  SPRAT_DEVICE uint4* fragments(int thread_block) const {
+    return reinterpret_cast<uint4*>(parcel(thread_block)) + lane_;
   }
 
   const Arguments& arguments_;

@@ -10,23 +10,33 @@
 
 namespace sprat::cuda::sm90a {
 
-constexpr int kMostSharedBytes = 227 << 10;
+template <class Decoder, int Number>
+constexpr Tile kTileOf = kTiles[Number].with({Decoder::kWords}, Decoder::Atom::kInputBytes);
 
 template <class Decoder, Tile kTile, int Span>
 SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   Mainloop<Decoder, kTile, Span> mainloop(arguments, warp, lane);
-  const Handover<kTile> handover(arguments, warp, lane);
+  const Handover<Decoder, kTile> handover(arguments, warp, lane);
+  const StagedTokenScales<kTile> token_scales(arguments, warp, lane);
   Schedule schedule(arguments);
   do {
     const Segment segment = schedule.next();
-    const TileIndex tile = arguments.grid[segment.tile];
+    const TileIndex tile = Schedule::place_of(arguments, segment);
     const int first_channel = tile.channels * kPanelChannels;
     const int first_token = tile.tokens * arguments.tokens_taken;
     const Range tokens{first_token + lane_token(lane),
                        min(first_token + arguments.tokens_taken, arguments.gemm.m)};
     wait_for_earlier_kernels();
-    Sums<kTile> sums;
+    token_scales.fetch(arguments.gemm, first_token);
+    const auto writer = [&](int strip) {
+      const int channel = first_channel + warp_channel<kTile>(warp, strip) + lane_channel(lane);
+      return ChannelPairWriter<Decoder>(arguments.gemm, channel);
+    };
+    // Made now, so that their loads are done by the time that they are needed.
+    const ChannelPairWriter<Decoder> writers[] = {writer(0), writer(kTile.strips() - 1)};
+    Sums<Decoder, kTile> sums = {};
     mainloop.run(segment.blocks.end - segment.blocks.begin, sums);
+    token_scales.wait();
 
     if (arguments.plan.splits > 1) {
       return Reduction<Decoder, kTile>(arguments, warp, lane).finish(sums, first_channel, tokens);
@@ -38,8 +48,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     handover.take(segment.blocks.begin, sums);
 #pragma unroll
     for (int strip = 0; strip < kTile.strips(); ++strip) {
-      const int channel = first_channel + warp_channel<kTile>(warp, strip) + lane_channel(lane);
-      ChannelPairWriter<Decoder>(arguments.gemm, channel).write(tokens, sums[strip]);
+      writers[strip].write(tokens, sums[strip], token_scales.from(0));
     }
   } while (schedule.has_more());
 }
@@ -48,14 +57,15 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 template <class Decoder, int TileNumber, int Span>
 __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumber].most_resident)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr Tile kTile = kTiles[TileNumber];
+  constexpr Tile kTile = kTileOf<Decoder, TileNumber>;
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0),
             lane = threadIdx.x % kWarpThreads;
   if (threadIdx.x < arguments.plan.stages) {
     const Ring ring(arguments);
     ring.filled(threadIdx.x).init(1);
-    ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads);
+    const bool waits_for_pair = arguments.plan.panels > 1 && copies_for_pair(threadIdx.x);
+    ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads + waits_for_pair);
     if (threadIdx.x == 0) {
       ring.inbox_filled().init(1);
       ring.cluster_drained().init(arguments.plan.splits * kTile.consumer_warps());
@@ -63,18 +73,19 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
     publish_barriers();
   }
   __syncthreads();
-  if (arguments.plan.splits > 1) sync_cluster();
+  if (arguments.plan.cluster_size() > 1) sync_cluster();
 
   if (warp >= kTile.consumer_warps()) {
-    if constexpr (kTile.trades_registers()) give_up_registers<40>();
-    if (warp == kTile.consumer_warps() && elect_one()) Producer<kTile>(arguments).run();
+    if constexpr (kTile.trades_registers()) give_up_registers<24>();
+    if (warp == kTile.consumer_warps() && elect_one())
+      Producer<kTile, (Decoder::kScaleBytes > 0)>(arguments).run();
   } else {
-    if constexpr (kTile.trades_registers()) take_registers<232>();
+    if constexpr (kTile.trades_registers()) take_registers<240>();
     consume<Decoder, kTile, Span>(arguments, warp, lane);
   }
 }
 
-// x as boxes of one chunk of inputs by one tile of tokens.
+// x as boxes, each for one tile of tokens.
 inline CUtensorMap map_of_x(const Gemm& gemm, int tokens) {
   // Through the runtime, so that the library loads where there is no driver.
   static const auto encode = [] {
@@ -84,38 +95,48 @@ inline CUtensorMap map_of_x(const Gemm& gemm, int tokens) {
     require(function, "the driver has no tensor maps");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(gemm.k), cuuint64_t(gemm.m)},
-                   row_bytes = 2 * gemm.x_stride;
-  const cuuint32_t box[] = {kChunkInputs, cuuint32_t(tokens)}, steps[] = {1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(gemm.k), cuuint64_t(gemm.m)}, row_bytes = gemm.x_row_bytes;
+  const cuuint32_t box[] = {cuuint32_t(kBoxRowBytes / gemm.input_bytes()), cuuint32_t(tokens)},
+                   steps[] = {1, 1};
+  const auto type =
+      gemm.input_bytes() == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   CUtensorMap map;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<uint16_t*>(gemm.x), sizes,
-             &row_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, type, 2, const_cast<uint8_t*>(gemm.x), sizes, &row_bytes, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(result == CUDA_SUCCESS, "the driver refused the tensor map of the input");
   return map;
 }
 
 template <class Decoder, int Span, int TileNumber = 0>
-void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
+void launch_tile(const Arguments& arguments, const SpratContext& context) {
+  const Plan& plan = arguments.plan;
   if constexpr (TileNumber + 1 < std::size(kTiles)) {
-    if (plan.tile != TileNumber) {
-      return launch<Decoder, Span, TileNumber + 1>(gemm, plan, workspace, context);
-    }
+    if (plan.tile != TileNumber)
+      return launch_tile<Decoder, Span, TileNumber + 1>(arguments, context);
   }
-  constexpr Tile kTile = kTiles[TileNumber];
   constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
-  const int tokens = tokens_taken(kTile, gemm);
+  allow_shared_bytes<kKernel>(context.device, kMostSharedBytes);
+  Launch{plan.blocks(), kTiles[TileNumber].threads(), arguments.shared.bytes,
+         /*early=*/true, plan.cluster_size()}(context.stream, kKernel, arguments);
+}
+
+template <class Decoder>
+void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
+  const int tokens = plan.tokens_taken(gemm);
   const Arguments arguments{map_of_x(gemm, tokens),
                             gemm,
                             plan,
-                            grid_of(kTile, gemm),
+                            plan.grid(gemm),
                             tokens,
-                            SharedLayout(kTile, gemm, plan.stages, plan.splits),
+                            SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.splits),
                             static_cast<uint8_t*>(workspace)};
-  allow_shared_bytes<kKernel>(context.device, kMostSharedBytes);
-  Launch{int64_t{plan.clusters} * plan.splits, kTile.threads(), arguments.shared.bytes,
-         /*early=*/true, plan.splits}(context.stream, kKernel, arguments);
+  if constexpr (Decoder::kScaleBytes > 0) {
+    if (gemm.groups_per_block() > 1)
+      return launch_tile<Decoder, kSmallestGroup>(arguments, context);
+  }
+  launch_tile<Decoder, kBlockInputs>(arguments, context);
 }
 
 }  // namespace sprat::cuda::sm90a

@@ -1,13 +1,14 @@
 // The consumers' loop over K. Weights are decoded in registers and are the multiply's operand A.
 #pragma once
 
-#include "cuda/common/int4.cuh"
+#include "cuda/decoders/decoder.cuh"
+#include "cuda/sm90a/carry.cuh"
 #include "cuda/sm90a/operands.cuh"
 
 namespace sprat::cuda::sm90a {
 
-template <Tile kTile>
-using Sums = float[kTile.strips()][kTile.tokens / 2];
+template <class Decoder, Tile kTile>
+using Sums = typename Decoder::Atom::Sum[kTile.strips()][kTile.tokens / 2];
 
 template <Tile kTile>
 SPRAT_DEVICE auto* sums_of_fragment(auto& sums, int index) {
@@ -15,150 +16,170 @@ SPRAT_DEVICE auto* sums_of_fragment(auto& sums, int index) {
   return sums[index / kTokenFragments] + index % kTokenFragments * 4;
 }
 
-// Scales are read again after every `Span` inputs.
+// A step is one multiply. Scales are read again after every `Span` inputs.
 template <class Decoder, Tile kTile, int Span>
 class Mainloop {
-  using Half = typename Decoder::Half;
-  using FewTokenDecoder = typename Decoder::ForFewTokens;
-  using Chains = Sums<kTile>[kTile.chains];
+  using Atom = typename Decoder::Atom;
+  using TileSums = Sums<Decoder, kTile>;
+  using Stage = Operands<kTile, Decoder::kScaleBytes>;
   static constexpr int kStrips = kTile.strips();
-  static constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
-  static constexpr int kSpanSteps = Span / kStepInputs;
+  static constexpr int kStep = Atom::kInputs;
 
  public:
   SPRAT_DEVICE Mainloop(const Arguments& arguments, int warp, int lane)
-      : ring_(arguments), operands_(arguments, warp, lane) {}
+      : ring_(arguments), first_stage_(arguments, warp, lane), warpgroup_(warp / 4) {}
 
-  SPRAT_DEVICE void run(int blocks, Sums<kTile>& sums) {
-    Chains chains = {};
-    if constexpr (kTile.batch == 0) {
-      run_by_warp(blocks, chains);
+  // Adds to `sums`.
+  SPRAT_DEVICE void run(int blocks, TileSums& sums) {
+    if constexpr (is_fp8(Atom::kInput)) {
+      run_with_carry(blocks, sums);
+    } else if constexpr (kTile.is_small()) {
+      run_by_warp(blocks, sums);
     } else {
-      run_by_warpgroup(blocks, chains);
-    }
-#pragma unroll
-    for (int index = 0; index < kStrips * kTile.tokens / 2; ++index) {
-      const int strip = index / (kTile.tokens / 2), at = index % (kTile.tokens / 2);
-      sums[strip][at] = chains[0][strip][at];
-#pragma unroll
-      for (int chain = 1; chain < kTile.chains; ++chain) {
-        sums[strip][at] += chains[chain][strip][at];
-      }
+      run_by_warpgroup(blocks, sums);
     }
   }
 
  private:
-  // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
-  SPRAT_DEVICE void run_by_warpgroup(int blocks, Chains& chains) {
-    constexpr int kBatch = at_most(kTile.batch, kSpanSteps);
-    static_assert(kBatch < kBlockSteps, "a lone batch would be overwritten while it is read");
-    int previous_stage = -1;
-    pin_chains(chains);
+  // The warpgroups carry at different times, so that the tensor cores always have work.
+  SPRAT_DEVICE void run_with_carry(int blocks, TileSums& sums) {
+    // Where memory is the limit, carrying is free. Else each costs over half a block.
+    constexpr int kCarryBlocks = kTile.warpgroups == 1 ? 2 : 16;
+    Carry<kTile.tokens / 2> carries[kStrips];
+    int stretch = kCarryBlocks >> warpgroup_;
 #pragma unroll 1
-    for (; blocks > 0; --blocks) {
-      const Operands<kTile> operands = operands_.of_stage(ring_.stage());
-      ring_.wait_until_filled();
-      Decoder decoders[kStrips];
-      uint4 words[kStrips];
+    while (true) {
+      run_by_warpgroup(min(stretch, blocks), sums);
+      blocks -= stretch, stretch = kCarryBlocks;
+      if (blocks <= 0) break;
 #pragma unroll
-      for (int first = 0; first < kBlockSteps; first += kBatch) {
-        uint32_t weights[kBatch * kStrips][4];
+      for (int strip = 0; strip < kStrips; ++strip) carries[strip].take_from(sums[strip]);
+    }
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) carries[strip].return_to(sums[strip]);
+    pin_sums(sums);
+  }
+
+  // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
+  SPRAT_DEVICE void run_by_warpgroup(int blocks, TileSums& sums) {
+    // A lone batch would be overwritten while it is read, so a block has two or more.
+    constexpr int kBatch = at_most(kTile.batch, at_most(Span, kChunkInputs) / kStep);
+    int previous_stage = -1, stage = -1;
+    pin_sums(sums);
+#pragma unroll 1
+    do {
+      Stage operands = first_stage_;
+      Decoder decoders[kStrips];
+      typename Decoder::LaneWords words[kStrips];
+#pragma unroll
+      for (int first = 0; first < kBlockInputs; first += kBatch * kStep) {
+        const bool new_stage = first % kTile.stage_inputs() == 0;
+        if (new_stage) {
+          previous_stage = stage, stage = ring_.stage();
+          operands = next_stage();
+        }
+        typename Atom::Operand weights[kBatch * kStrips];
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
-          const int step = first + index / kStrips, strip = index % kStrips;
-          if (step % kChunkSteps == 0) words[strip] = operands.words(step / kChunkSteps, strip);
-          if (step % kSpanSteps == 0) operands.load_group(decoders[strip], step, strip);
-          decode(decoders[strip], word_of(words[strip], step % kChunkSteps), weights[index]);
+          const int input = first + index / kStrips * kStep, strip = index % kStrips;
+          if (input % kChunkInputs == 0) operands.load_words(words[strip], input, strip);
+          if (input % Span == 0) operands.load_group(decoders[strip], input, strip);
+          decode(decoders[strip], words[strip], input % kChunkInputs / kStep, weights[index]);
           pin(weights[index]);
         }
         begin_multiplies();
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
-          const int step = first + index / kStrips, strip = index % kStrips;
-          multiply_add<Half>(chains[step % kTile.chains][strip], weights[index],
-                             operands.x_descriptor(step));
+          multiply_add<Atom>(sums[index % kStrips], weights[index],
+                             operands.x_descriptor(first + index / kStrips * kStep));
         }
         commit_multiplies();
         wait_for_multiplies<1>();
         // Only now has the last batch of the previous stage stopped reading x.
-        if (first == 0 && previous_stage >= 0) release(previous_stage);
+        if (new_stage && previous_stage >= 0) release(previous_stage);
+        if ((first + kBatch * kStep) % kTile.stage_inputs() == 0) ring_.advance();
       }
-      previous_stage = ring_.stage();
-      ring_.advance();
-    }
+    } while (--blocks > 0);
     wait_for_multiplies<0>();
-    release(previous_stage);
-    pin_chains(chains);
+    release(stage);
+    pin_sums(sums);
   }
 
   // A wgmma takes about as long for 8 tokens as for 32, so the smallest tiles use mma.sync. A whole
   // stage fits in their registers, and goes back to the producer before it is multiplied.
-  SPRAT_DEVICE void run_by_warp(int blocks, Chains& chains) {
+  SPRAT_DEVICE void run_by_warp(int blocks, TileSums& totals) {
+    using FewTokenDecoder = typename ForFewTokens<Decoder>::type;
+    constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
+    constexpr int kLoad = 4 / Atom::kXRegisters * kStep;  // The inputs of one ldmatrix.
 #pragma unroll 1
     for (; blocks > 0; --blocks) {
-      const Operands<kTile> operands = operands_.of_stage(ring_.stage());
+      const Stage operands = first_stage_.of_stage(ring_.stage());
       ring_.wait_until_filled();
-      FewTokenDecoder decoders[kBlockSteps / kSpanSteps][kStrips];
-      uint4 words[kBlockSteps / kChunkSteps][kStrips];
-      uint32_t x[kBlockSteps / 2][kTokenFragments][4];
+      FewTokenDecoder decoders[kBlockInputs / Span][kStrips];
+      typename Decoder::LaneWords words[kBlockInputs / kChunkInputs][kStrips];
+      uint32_t x[kBlockInputs / kLoad][kTokenFragments][4];
 #pragma unroll
-      for (int step = 0; step < kBlockSteps; step += 2) {
+      for (int input = 0; input < kBlockInputs; input += kSmallestGroup) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
-          if (step % kSpanSteps == 0) {
-            operands.load_group(decoders[step / kSpanSteps][strip], step, strip);
-          }
-          if (step % kChunkSteps == 0) {
-            words[step / kChunkSteps][strip] = operands.words(step / kChunkSteps, strip);
+          if (input % Span == 0) operands.load_group(decoders[input / Span][strip], input, strip);
+          if (input % kChunkInputs == 0) {
+            operands.load_words(words[input / kChunkInputs][strip], input, strip);
           }
         }
 #pragma unroll
         for (int t = 0; t < kTokenFragments; ++t) {
-          operands.load_x(x[step / 2][t], step, t * kFragmentTokens);
+          if (input % kLoad == 0) operands.load_x(x[input / kLoad][t], input, t * kFragmentTokens);
         }
       }
       release(ring_.stage());
       ring_.advance();
 #pragma unroll
-      for (int first = 0; first < kBlockSteps; first += kSpanSteps) {
-        const auto& group = decoders[first / kSpanSteps];
-        Chains unscaled = {};
-        Chains& sums = FewTokenDecoder::kScalesSums ? unscaled : chains;
+      for (int first = 0; first < kBlockInputs; first += Span) {
+        const auto& group = decoders[first / Span];
+        TileSums unscaled = {};
+        TileSums& sums = FewTokenDecoder::kScalesSums ? unscaled : totals;
 #pragma unroll
-        for (int index = 0; index < kSpanSteps * kStrips; ++index) {
-          const int step = first + index / kStrips, strip = index % kStrips;
-          uint32_t weights[4];
-          decode(group[strip], word_of(words[step / kChunkSteps][strip], step % kChunkSteps),
+        for (int index = 0; index < Span / kStep * kStrips; ++index) {
+          const int input = first + index / kStrips * kStep, strip = index % kStrips;
+          typename Atom::Operand weights;
+          decode(group[strip], words[input / kChunkInputs][strip], input % kChunkInputs / kStep,
                  weights);
 #pragma unroll
           for (int t = 0; t < kTokenFragments; ++t) {
-            warp_multiply_add<Half>(sums[step % kTile.chains][strip] + 4 * t, weights,
-                                    x[step / 2][t] + step % 2 * 2);
+            warp_multiply_add<Atom>(
+                sums[strip] + 4 * t, weights,
+                x[input / kLoad][t] + input % kLoad / kStep * Atom::kXRegisters);
           }
         }
         if constexpr (FewTokenDecoder::kScalesSums) {
 #pragma unroll
-          for (int index = 0; index < kTile.chains * kStrips; ++index) {
-            const int chain = index / kStrips, strip = index % kStrips;
-            group[strip].add_scaled(chains[chain][strip], unscaled[chain][strip]);
+          for (int strip = 0; strip < kStrips; ++strip) {
+            group[strip].add_scaled(totals[strip], unscaled[strip]);
           }
         }
       }
     }
   }
 
-  SPRAT_DEVICE static void pin_chains(Chains& chains) {
+  SPRAT_DEVICE Stage next_stage() const {
+    // The shuffle lets the compiler keep wgmma's descriptors in uniform registers.
+    const Stage operands = first_stage_.of_stage(__shfl_sync(~0u, ring_.stage(), 0));
+    ring_.wait_until_filled();
+    return operands;
+  }
+
+  SPRAT_DEVICE static void pin_sums(auto& sums) {
 #pragma unroll
-    for (int index = 0; index < kTile.chains * kStrips; ++index) {
-      pin(chains[index / kStrips][index % kStrips]);
-    }
+    for (auto& of_strip : sums) pin(of_strip);
   }
 
   // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.
   SPRAT_DEVICE void release(int stage) const { ring_.emptied(stage).arrive(); }
 
   Ring ring_;
-  const Operands<kTile> operands_;
+  const Stage first_stage_;
+  const int warpgroup_;
 };
 
 }  // namespace sprat::cuda::sm90a

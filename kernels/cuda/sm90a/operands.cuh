@@ -8,69 +8,70 @@
 
 namespace sprat::cuda::sm90a {
 
-// A step is the 16 inputs of one multiply.
-constexpr int kStepInputs = 16;
-constexpr int kChunkSteps = kChunkInputs / kStepInputs;
-constexpr int kBlockSteps = kBlockInputs / kStepInputs;
-
 // The first of the 16 channels, within the panel, that a consumer warp has of one of its strips.
 template <Tile kTile>
 SPRAT_DEVICE int warp_channel(int warp, int strip) {
   return (warp / 4 * kTile.strips() + strip) * kStripChannels + warp % 4 * kFragmentChannels;
 }
 
-template <Tile kTile>
+// Inputs are counted from the start of the block.
+template <Tile kTile, int ScaleBytes>
 class Operands {
-  static constexpr int kRowBytes = 2 * kChunkInputs, kStepBytes = 2 * kStepInputs;
-
  public:
   // Of the first stage.
-  SPRAT_DEVICE Operands(const Arguments& arguments, int warp, int lane) : arguments_(arguments) {
+  SPRAT_DEVICE Operands(const Arguments& arguments, int warp, int lane)
+      : arguments_(&arguments), lane_(lane) {
     const int channel = warp_channel<kTile>(warp, 0);
-    codes_ = 2 * kTile.chunk_x_bytes() + channel / kFragmentChannels * kFragmentBytes + lane * 16;
-    scales_ = arguments.shared.records + 2 * (channel + lane_channel(lane));
+    codes_ = kTile.boxes() * kTile.box_bytes() +
+             channel / kFragmentChannels * kTile.chunk.fragment_bytes();
+    scales_ = arguments.shared.records + ScaleBytes * (channel + lane_channel(lane));
     zeros_ = arguments.shared.records + Record::kZerosOffset + channel + lane_channel(lane);
-    x_row_ = lane % 8 * kRowBytes + (lane / 8 ^ lane % 8) * 16;
+    x_row_ = lane % 8 * kBoxRowBytes + (lane / 8 ^ lane % 8) * 16;
   }
 
   SPRAT_DEVICE Operands of_stage(int stage) const {
     Operands moved = *this;
     moved.stage_ = stage * kTile.stage_bytes();
-    moved.records_ = stage * arguments_.shared.stage_record_bytes;
+    moved.records_ = stage * arguments_->shared.stage_record_bytes;
     return moved;
   }
 
-  // The codes of a chunk: one word a step.
-  SPRAT_DEVICE uint4 words(int chunk, int strip) const {
-    const int offset = stage_ + codes_ + chunk * kChunkBytes + strip * kStripBytes;
-    return *reinterpret_cast<const uint4*>(shared_memory + offset);
+  template <int Words>
+  SPRAT_DEVICE void load_words(uint32_t (&to)[Words], int input, int strip) const {
+    const int chunk = input % kTile.stage_inputs() / kChunkInputs;
+    const int offset =
+        stage_ + codes_ + chunk * kTile.chunk.bytes() + strip * kTile.chunk.strip_bytes();
+    load_lane_words(to, shared_memory + offset, lane_);
   }
 
   template <class Decoder>
-  SPRAT_DEVICE void load_group(Decoder& decoder, int step, int strip) const {
-    const Gemm& gemm = arguments_.gemm;
-    const int group = step * kStepInputs >> gemm.group_shift;
-    const uint8_t* record = shared_memory + records_ + group * gemm.layout.record_bytes;
-    decoder.load_group(gemm, record + scales_ + strip * 2 * kStripChannels,
+  SPRAT_DEVICE void load_group(Decoder& decoder, int input, int strip) const {
+    const Gemm& gemm = arguments_->gemm;
+    const uint8_t* record =
+        shared_memory + records_ + (input >> gemm.group_shift) * gemm.layout.record_bytes;
+    decoder.load_group(gemm, record + scales_ + strip * ScaleBytes * kStripChannels,
                        record + zeros_ + strip * kStripChannels);
   }
 
   // All the tile's tokens at one step, for wgmma.
-  SPRAT_DEVICE uint64_t x_descriptor(int step) const {
-    const int offset = chunk_of(step) + step % kChunkSteps * kStepBytes;
-    return swizzled_rows(shared_address(shared_memory) + stage_) + offset / 16;
+  SPRAT_DEVICE uint64_t x_descriptor(int input) const {
+    return swizzled_rows(shared_address(shared_memory) + stage_, box_of(input) + byte_of(input));
   }
 
-  // Eight tokens at an even step and the next, for mma.sync. The swizzle is an exclusive or.
-  SPRAT_DEVICE void load_x(uint32_t (&to)[4], int step, int first_token) const {
-    const int row = (x_row_ ^ step % kChunkSteps * kStepBytes) + first_token * kRowBytes;
-    load_matrices(to, shared_memory + stage_ + chunk_of(step) + row);
+  // 64 bytes of eight tokens, for mma.sync. The swizzle is an exclusive or.
+  SPRAT_DEVICE void load_x(uint32_t (&to)[4], int input, int first_token) const {
+    const int row = (x_row_ ^ byte_of(input)) + first_token * kBoxRowBytes;
+    load_matrices(to, shared_memory + stage_ + box_of(input) + row);
   }
 
  private:
-  SPRAT_DEVICE static int chunk_of(int step) { return step / kChunkSteps * kTile.chunk_x_bytes(); }
+  SPRAT_DEVICE static int box_of(int input) {
+    return input % kTile.stage_inputs() * kTile.input_bytes / kBoxRowBytes * kTile.box_bytes();
+  }
+  SPRAT_DEVICE static int byte_of(int input) { return input * kTile.input_bytes % kBoxRowBytes; }
 
-  const Arguments& arguments_;
+  const Arguments* arguments_;
+  int lane_;
   // Byte offsets: of this lane's parts, and of the stage and its records.
   int codes_, scales_, zeros_, x_row_;
   int stage_ = 0, records_ = 0;

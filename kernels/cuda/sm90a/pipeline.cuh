@@ -19,6 +19,10 @@ struct Arguments {
 // The swizzle of x repeats every 1024 bytes.
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
+// The blocks of a pair take turns to copy x for both. The other's producer says when its own stage
+// is free, by one more arrival on the copier's barrier.
+SPRAT_DEVICE bool copies_for_pair(int stage) { return stage % 2 == blockIdx.x % 2; }
+
 // One thread's position in the ring.
 class Ring {
  public:

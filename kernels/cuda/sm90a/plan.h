@@ -26,15 +26,15 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   constexpr double kReduction = 0.5, kReductionToken = 0.012, kReductionBlock = 0.12;
   constexpr double kHandover = 0.54, kHandoverToken = 0.0096;
 
-  const Tile& tile = kTiles[plan.tile];
-  const int usable = machine.usable_by_cluster_size[plan.splits];
-  const double tiles = grid_of(tile, gemm).count(), blocks = gemm.layout.blocks;
+  const Tile tile = tile_for(plan.tile, gemm);
+  const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
+  const double tiles = plan.grid(gemm).count() * plan.panels, blocks = gemm.layout.blocks;
   // On the busiest multiprocessor: its segments of work, how many run at once, and in how many
   // turns.
   const bool shares = plan.shared_tiles > 0;
   const double segments = shares ? tiles / usable : std::ceil(tiles * plan.splits / usable);
   const double together =
-      shares ? plan.clusters / usable : std::min<double>(segments, plan.resident);
+      shares ? plan.blocks() / usable : std::min<double>(segments, plan.resident);
   const double turns = shares ? segments / together : std::ceil(segments / plan.resident);
   // Spare room lets the next kernel start early, but then idle multiprocessors get more of its
   // blocks.
@@ -43,14 +43,16 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
                           : plan.splits == 3  ? kCrowdingInThrees
                                               : kCrowding;
 
-  const double stage = tile.batch ? std::max(kWgmmaLeastStage, kWgmmaStageToken * tile.tokens)
-                                  : kWarpStage + kWarpStageToken * tile.tokens;
+  const double stage =
+      (tile.is_small() ? kWarpStage + kWarpStageToken * tile.tokens
+                       : std::max(kWgmmaLeastStage, kWgmmaStageToken * tile.tokens)) *
+      tile.input_bytes / 2;
   const double latency = plan.resident > 1 ? kStageLatency : 0;
   const double multiplying =
       std::ceil(blocks / plan.splits) * ((segments + crowding) * stage + turns * latency) +
       std::ceil(turns) * kStoreToken * tile.tokens;
-  const double weight_bytes = kBlockBytes + Record::bytes(false);
-  const double x_bytes = 2 * kBlockInputs * tokens_taken(tile, gemm);
+  const double weight_bytes = tile.chunk.block_bytes() + gemm.layout.record_bytes;
+  const double x_bytes = tile.input_bytes * kBlockInputs * plan.tokens_taken(gemm) / plan.panels;
   const double reading = blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
                                            tiles * (weight_bytes + x_bytes) / kL2Bytes);
   double time = overlapped(multiplying, reading);
@@ -69,33 +71,39 @@ template <class Visit>
 void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit visit) {
   const Tile& tile = kTiles[number];
   const int multiprocessors = machine.device.multiprocessors, blocks = gemm.layout.blocks;
-  const int64_t tiles = grid_of(tile, gemm).count();
+  const int64_t tiles = Plan{number, 1, 1}.grid(gemm).count();
+  for (int splits = 2; splits <= at_most(blocks, kMostSplits); ++splits) {
+    if (tiles * splits > multiprocessors * std::max(tile.resident, 2)) break;
+    if (machine.usable_by_cluster_size[splits]) {
+      visit(Plan{number, splits, 1, tile.resident, int(tiles)});
+    }
+  }
+
   // Shallower rings beat a second turn for a few tiles, if that still leaves the next kernel room.
   const bool squeeze = tiles > multiprocessors * tile.resident &&
                        tiles <= multiprocessors * (tile.most_resident - 1);
   const int resident = squeeze ? tile.most_resident : tile.resident;
-  visit(Plan{number, 1, resident, int(at_most(tiles, multiprocessors * resident))});
-
-  for (int splits = 2; splits <= at_most(blocks, kMostSplits); ++splits) {
-    if (tiles * splits > multiprocessors * std::max(tile.resident, 2)) break;
-    if (machine.usable_by_cluster_size[splits]) {
-      visit(Plan{number, splits, tile.resident, int(tiles)});
-    }
-  }
-
   // Blocks that share tiles are at different places in K, so x must stay in L2. The limit on K
   // keeps share_of within 32 bits.
-  const int crew = multiprocessors * at_most(tile.resident, 2);
-  const bool may_share = int64_t{2} * gemm.m * gemm.k <= 24 << 20 && blocks <= 4096;
-  if (may_share && tiles % crew && 5 * tiles >= crew && tiles * blocks >= 2 * crew) {
-    visit(Plan{number, 1, tile.resident, crew, int(at_most(tiles, tiles % crew + crew))});
+  const bool may_share =
+      int64_t{gemm.input_bytes()} * gemm.m * gemm.k <= 24 << 20 && blocks <= 4096;
+  const bool may_pair =
+      tile.warpgroups > 1 && gemm.layout.panels % 2 == 0 && machine.usable_by_cluster_size[2];
+  for (int panels = 1; panels <= 1 + may_pair; ++panels) {
+    const int64_t work = tiles / panels;
+    const int places = machine.usable_by_cluster_size[panels] / panels;
+    visit(Plan{number, 1, panels, resident, int(at_most(work, places * resident))});
+    const int crew = places * at_most(tile.resident, 2);
+    if (may_share && work % crew && 5 * work >= crew && work * blocks >= 2 * crew) {
+      visit(Plan{number, 1, panels, tile.resident, crew, int(at_most(work, work % crew + crew))});
+    }
   }
 }
 
 // As many as leave room for the tile's other resident blocks.
 inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
   constexpr int kReservedByDriver = 1024;
-  const Tile& tile = kTiles[plan.tile];
+  const Tile tile = tile_for(plan.tile, gemm);
   const int room = device.shared_bytes / plan.resident - kReservedByDriver;
   int stages = kMostStages;
   while (SharedLayout(tile, gemm, stages, plan.splits).bytes > room) --stages;
@@ -106,8 +114,8 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
   Plan best{};
   double best_time = INFINITY;
   for (int number = 0; number < int(std::size(kTiles)); ++number) {
-    // Multiplying by warp is for a whole batch that small, not for slices of a larger one.
-    if (kTiles[number].batch == 0 && kTiles[number].tokens < gemm.m) continue;
+    // The smallest tiles are for a whole batch that small, not for slices of a larger one.
+    if (kTiles[number].is_small() && kTiles[number].tokens < gemm.m) continue;
     for_each_plan(number, gemm, machine, [&](const Plan& plan) {
       const double time = estimate(plan, gemm, machine);
       if (time < best_time) best = plan, best_time = time;
@@ -120,7 +128,7 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
 
 inline int64_t handover_bytes(const Plan& plan) {
   const Tile& tile = kTiles[plan.tile];
-  return plan.shared_tiles ? plan.clusters * tile.consumer_warps() * tile.parcel_bytes() : 0;
+  return plan.shared_tiles ? plan.blocks() * tile.consumer_warps() * tile.parcel_bytes() : 0;
 }
 
 }  // namespace sprat::cuda::sm90a

@@ -5,7 +5,7 @@
 
 namespace sprat::cuda::sm90a {
 
-template <Tile kTile>
+template <Tile kTile, bool HasRecords>
 class Producer {
   // More would take bandwidth from the kernel that is still running.
   static constexpr int kPrefetchBlocks = 4;
@@ -25,9 +25,11 @@ class Producer {
 
     const uint64_t policy = l2_policy(arguments_.grid.token_tiles == 1);
     while (true) {
-      for (int block = blocks.begin; block < blocks.end; ++block) {
+      for (int input = blocks.begin * kBlockInputs; input < blocks.end * kBlockInputs;
+           input += kTile.stage_inputs()) {
         ring_.wait_until_emptied();
-        fill_stage(block, policy);
+        fill_stage(input, policy);
+        first_lap_ &= ring_.stage() + 1 < arguments_.plan.stages;
         ring_.advance();
       }
       if (!schedule.has_more()) break;
@@ -38,41 +40,57 @@ class Producer {
 
  private:
   SPRAT_DEVICE Range aim_at(Segment segment) {
-    const TileIndex tile = arguments_.grid[segment.tile];
+    const TileIndex tile = Schedule::place_of(arguments_, segment);
     first_token_ = tile.tokens * arguments_.tokens_taken;
     codes_ = gemm_.packed + gemm_.layout.block_offset(tile.channels, 0);
     records_ = gemm_.packed + gemm_.layout.record_offset(tile.channels, 0);
+    if (gemm_.layout.channel_scale_bytes) {
+      prefetch_to_l2(gemm_.channel_scales + tile.channels * kPanelChannels,
+                     kPanelChannels * sizeof(float));
+    }
     return segment.blocks;
   }
 
-  SPRAT_DEVICE uint64_t codes_offset(uint32_t block) const { return uint64_t{block} * kBlockBytes; }
+  SPRAT_DEVICE uint64_t codes_offset(uint32_t input) const {
+    return uint64_t{input / kChunkInputs} * kTile.chunk.bytes();
+  }
 
+  // Every stage gets the records of its whole block.
   SPRAT_DEVICE uint64_t records_offset(uint32_t block) const {
     return uint64_t{block * kBlockInputs >> gemm_.group_shift} *
            uint32_t(gemm_.layout.record_bytes);
   }
 
   SPRAT_DEVICE void prefetch(int first, int count) const {
-    const int record_bytes = records_offset(count - 1) + arguments_.shared.stage_record_bytes;
-    prefetch_to_l2(records_ + records_offset(first), record_bytes);
-    prefetch_to_l2(codes_ + codes_offset(first), count * kBlockBytes);
+    if constexpr (HasRecords) {
+      const int record_bytes = records_offset(count - 1) + arguments_.shared.stage_record_bytes;
+      prefetch_to_l2(records_ + records_offset(first), record_bytes);
+    }
+    prefetch_to_l2(codes_ + codes_offset(first * kBlockInputs), count * kTile.chunk.block_bytes());
   }
 
-  SPRAT_DEVICE void fill_stage(int block, uint64_t policy) const {
+  SPRAT_DEVICE void fill_stage(uint32_t input, uint64_t policy) const {
     const SharedLayout& shared = arguments_.shared;
     const Barrier filled = ring_.filled(ring_.stage());
-    const int record_bytes = shared.stage_record_bytes;
     const uint32_t stage = ring_.base() + ring_.stage() * kTile.stage_bytes();
-    const uint32_t records = ring_.base() + shared.records + ring_.stage() * record_bytes;
-    filled.arrive_expecting(arguments_.tokens_taken * 2 * kBlockInputs + kBlockBytes +
-                            record_bytes);
-    copy_bytes(stage + 2 * kTile.chunk_x_bytes(), codes_ + codes_offset(block), kBlockBytes, filled,
-               policy);
-    copy_bytes(records, records_ + records_offset(block), record_bytes, filled, policy);
+    const bool paired = kTile.warpgroups > 1 && arguments_.plan.panels > 1;
+    const bool copies_x = !paired || copies_for_pair(ring_.stage());
+    if (!copies_x && !first_lap_) arrive_in_block(blockIdx.x % 2 ^ 1, ring_.emptied(ring_.stage()));
+
+    const int record_bytes = HasRecords ? shared.stage_record_bytes : 0;
+    filled.arrive_expecting(arguments_.tokens_taken * kTile.boxes() * kBoxRowBytes +
+                            kTile.code_bytes() + record_bytes);
+    copy_bytes(stage + kTile.boxes() * kTile.box_bytes(), codes_ + codes_offset(input),
+               kTile.code_bytes(), filled, policy);
+    if constexpr (HasRecords) {
+      copy_bytes(ring_.base() + shared.records + ring_.stage() * record_bytes,
+                 records_ + records_offset(input / kBlockInputs), record_bytes, filled, policy);
+    }
+    if (!copies_x) return;
 #pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      copy_box(stage + chunk * kTile.chunk_x_bytes(), arguments_.x_map,
-               block * kBlockInputs + chunk * kChunkInputs, first_token_, filled);
+    for (int box = 0; box < kTile.boxes(); ++box) {
+      copy_box(stage + box * kTile.box_bytes(), arguments_.x_map,
+               input + box * kBoxRowBytes / kTile.input_bytes, first_token_, filled, paired);
     }
   }
 
@@ -81,6 +99,7 @@ class Producer {
   Ring ring_;
   const uint8_t *codes_, *records_;
   int first_token_;
+  bool first_lap_ = true;
 };
 
 }  // namespace sprat::cuda::sm90a

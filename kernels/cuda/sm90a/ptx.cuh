@@ -68,15 +68,28 @@ SPRAT_DEVICE void copy_bytes(uint32_t to, const void* from, uint32_t bytes, Barr
       : "memory");
 }
 
-// What lies outside the tensor arrives as zeros.
-SPRAT_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int row,
-                           Barrier landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-      "l"(&map), "r"(column), "r"(row), "r"(landed.address)
-      : "memory");
+// What lies outside the tensor arrives as zeros. A copy to both blocks of a pair lands at the same
+// address in each, and counts on each one's barrier.
+SPRAT_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier landed,
+                           bool to_both) {
+#define SPRAT_COPY_BOX(options, blocks)                                                     \
+  asm volatile(                                                                             \
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" options \
+      " [%0], [%1, {%2, %3}], [%4]" blocks ";" ::"r"(to),                                   \
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address)                                 \
+      : "memory")
+  if (to_both) {
+    SPRAT_COPY_BOX(".multicast::cluster", ", 3");
+  } else {
+    SPRAT_COPY_BOX("", "");
+  }
+#undef SPRAT_COPY_BOX
 }
+
+SPRAT_DEVICE void copy_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+SPRAT_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 SPRAT_DEVICE void prefetch_to_l2(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -104,11 +117,11 @@ SPRAT_DEVICE void arrive_in_block(int rank, Barrier barrier) {
 }
 
 // Writes to the shared memory of block `rank` of the cluster, counting the bytes on its barrier.
-SPRAT_DEVICE void send(int rank, uint32_t to, float4 values, Barrier landed) {
+SPRAT_DEVICE void send(int rank, uint32_t to, uint4 values, Barrier landed) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
       "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(to, rank)),
-      "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w),
+      "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w),
       "r"(in_block(landed.address, rank))
       : "memory");
 }

@@ -6,6 +6,7 @@
 
 #include "cuda/sm90a/mainloop.cuh"
 #include "cuda/sm90a/schedule.cuh"
+#include "cuda/sm90a/token_scales.cuh"
 
 namespace sprat::cuda::sm90a {
 
@@ -22,7 +23,8 @@ class Reduction {
         warp_(warp),
         lane_(lane) {}
 
-  SPRAT_DEVICE void finish(const Sums<kTile>& sums, int first_channel, Range tokens) const {
+  SPRAT_DEVICE void finish(const Sums<Decoder, kTile>& sums, int first_channel,
+                           Range tokens) const {
     if (warp_ == 0 && lane_ == 0) {
       const int owned = ceil_div(kTile.fragments() - rank_, splits_);
       filled().arrive_expecting(owned * splits_ * kFragmentSumBytes);
@@ -42,12 +44,12 @@ class Reduction {
  private:
   SPRAT_DEVICE Barrier filled() const { return Ring(arguments_).inbox_filled(); }
 
-  SPRAT_DEVICE const float4* slot(int index) const {
+  SPRAT_DEVICE const uint4* slot(int index) const {
     const uint8_t* inbox = shared_memory + arguments_.shared.inbox;
-    return reinterpret_cast<const float4*>(inbox + index * kFragmentSumBytes) + lane_;
+    return reinterpret_cast<const uint4*>(inbox + index * kFragmentSumBytes) + lane_;
   }
 
-  SPRAT_DEVICE void send_fragments(const Sums<kTile>& sums) const {
+  SPRAT_DEVICE void send_fragments(const Sums<Decoder, kTile>& sums) const {
     // Exact for these small numbers, and much shorter than a division for each fragment.
     const int reciprocal = ceil_div(1 << 16, splits_);
 #pragma unroll
@@ -68,12 +70,13 @@ class Reduction {
       const int token = index % kTokenFragments * kFragmentTokens;
       const ChannelPairWriter<Decoder> writer(arguments_.gemm,
                                               first_channel + channel + lane_channel(lane_));
-      float sums[4] = {};
+      typename Decoder::Atom::Sum sums[4] = {};
 #pragma unroll
       for (int source = 0; source < kMostSplits; ++source) {
         if (source < splits_) accumulate(sums, *slot(first_slot + source));
       }
-      writer.write({tokens.begin + token, tokens.end}, sums);
+      writer.write({tokens.begin + token, tokens.end}, sums,
+                   StagedTokenScales<kTile>(arguments_, warp_, lane_).from(token));
     }
   }
 

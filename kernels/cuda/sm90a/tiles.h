@@ -8,7 +8,9 @@ namespace sprat::cuda::sm90a {
 constexpr int kWarpgroupThreads = 128;
 constexpr int kMostStages = 16;
 constexpr int kMostSplits = 8;          // The largest portable cluster.
-constexpr int kFragmentSumBytes = 512;  // 16 channels x 8 tokens in fp32.
+constexpr int kFragmentSumBytes = 512;  // 16 channels x 8 tokens.
+constexpr int kBoxRowBytes = 128;       // x is copied in boxes, with this much of each token.
+constexpr int kMostSharedBytes = 227 << 10;
 
 // A tile is one panel of channels by some number of tokens.
 struct Tile {
@@ -16,16 +18,35 @@ struct Tile {
   int warpgroups;  // That multiply, each taking one or two strips. One more warp issues the copies.
   int resident;    // Thread blocks that divide a multiprocessor's shared memory, as a rule.
   int most_resident;  // Those that its registers have room for.
-  int batch;          // Steps of 16 inputs in one commit of wgmma; 0 multiplies by warp instead.
-  int chains;         // Sets of sums that take steps in turn, so that multiplies overlap.
+  int batch;          // The most steps in one commit of wgmma.
+  // Of the format.
+  ChunkShape chunk = {};
+  int input_bytes = 0;
 
+  SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int its_input_bytes) const {
+    return {tokens, warpgroups, resident, most_resident, batch, its_chunk, its_input_bytes};
+  }
+
+  SPRAT_INLINE constexpr bool is_small() const { return tokens <= 16; }
   SPRAT_INLINE constexpr int strips() const { return kPanelChannels / kStripChannels / warpgroups; }
   SPRAT_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
   SPRAT_INLINE constexpr int fragments() const {
     return kPanelChannels / kFragmentChannels * tokens / 8;
   }
-  SPRAT_INLINE constexpr int chunk_x_bytes() const { return tokens * kChunkInputs * 2; }
-  SPRAT_INLINE constexpr int stage_bytes() const { return 2 * chunk_x_bytes() + kBlockBytes; }
+
+  // A stage holds a block of K, or only a chunk if three blocks would not fit: boxes, then codes.
+  SPRAT_INLINE constexpr int stage_inputs() const {
+    const int block_bytes = tokens * kBlockInputs * input_bytes + chunk.block_bytes();
+    return 3 * (block_bytes + 4 * Record::kMostBytes) > kMostSharedBytes ? kChunkInputs
+                                                                         : kBlockInputs;
+  }
+  SPRAT_INLINE constexpr int box_bytes() const { return tokens * kBoxRowBytes; }
+  SPRAT_INLINE constexpr int boxes() const { return stage_inputs() * input_bytes / kBoxRowBytes; }
+  SPRAT_INLINE constexpr int code_bytes() const {
+    return stage_inputs() / kChunkInputs * chunk.bytes();
+  }
+  SPRAT_INLINE constexpr int stage_bytes() const { return boxes() * box_bytes() + code_bytes(); }
+
   // What one warp hands over: its sums, and a cache line for a flag.
   SPRAT_INLINE constexpr int parcel_bytes() const {
     return fragments() / consumer_warps() * kFragmentSumBytes + 128;
@@ -40,34 +61,42 @@ struct Tile {
 };
 
 constexpr Tile kTiles[] = {
-    {8, 1, 4, 4, 0, 1},   {16, 1, 2, 4, 0, 1},  {32, 1, 2, 2, 2, 1},  {48, 1, 2, 2, 4, 1},
-    {64, 1, 2, 2, 4, 1},  {96, 2, 1, 1, 4, 1},  {128, 2, 1, 1, 4, 1}, {160, 2, 1, 1, 4, 1},
-    {192, 2, 1, 1, 4, 1}, {256, 2, 1, 1, 4, 1},
+    {8, 1, 4, 4, 2},  {16, 1, 2, 4, 2},  {32, 1, 2, 2, 2},  {48, 1, 2, 2, 4},  {64, 1, 2, 2, 4},
+    {96, 2, 1, 1, 4}, {128, 2, 1, 1, 4}, {160, 2, 1, 1, 4}, {192, 2, 1, 1, 4}, {256, 2, 1, 1, 4},
 };
 
+inline Tile tile_for(int number, const Gemm& gemm) {
+  return kTiles[number].with(gemm.layout.chunk, gemm.input_bytes());
+}
+
+// A cluster is one block, or several that divide the K of their only tile, or a pair that take
+// neighbouring panels and share their copies of x.
 struct Plan {
-  int tile;    // Index into kTiles.
-  int splits;  // Blocks in a cluster. If several, they divide the K of their only tile.
+  int tile;  // Index into kTiles.
+  int splits;
+  int panels;
   int resident;
   int clusters;
-  int shared_tiles =
-      0;  // The last tiles, which are cut along K to give every block an equal share.
+  int shared_tiles = 0;  // The last tiles, cut along K to give every cluster an equal share.
   int stages = 0;
+
+  SPRAT_INLINE int cluster_size() const { return splits * panels; }
+  SPRAT_INLINE int64_t blocks() const { return int64_t{clusters} * cluster_size(); }
+
+  // Of what a cluster computes.
+  TileGrid grid(const Gemm& gemm) const {
+    const int tokens = kTiles[tile].tokens;
+    return {gemm.layout.panels / panels, ceil_div(gemm.m, tokens), ceil_div(1024, tokens)};
+  }
+
+  // The tokens that each tile really takes. They are dealt evenly, because the copy engine is slow
+  // to fill rows that lie outside x. A stage's other rows hold junk, whose sums are dropped.
+  int tokens_taken(const Gemm& gemm) const { return ceil_div(gemm.m, grid(gemm).token_tiles); }
 };
 
-inline TileGrid grid_of(const Tile& tile, const Gemm& gemm) {
-  return {gemm.layout.panels, ceil_div(gemm.m, tile.tokens), ceil_div(1024, tile.tokens)};
-}
-
-// The tokens that each tile really takes. They are dealt evenly, because the copy engine is slow to
-// fill rows that lie outside x. A stage's other rows hold junk, whose sums are dropped.
-inline int tokens_taken(const Tile& tile, const Gemm& gemm) {
-  return ceil_div(gemm.m, grid_of(tile, gemm).token_tiles);
-}
-
-// Byte offsets. A stage holds one block of K: two chunks of x, then codes; its records lie apart.
+// Byte offsets. The stages' records lie apart, to keep the stages aligned.
 struct SharedLayout {
-  int stage_record_bytes, records, inbox, barriers, bytes;
+  int stage_record_bytes, records, inbox, token_scales, barriers, bytes;
 
   SharedLayout(const Tile& tile, const Gemm& gemm, int stages, int splits) {
     const int inbox_bytes = splits > 1 ? round_up(tile.fragments(), splits) * kFragmentSumBytes : 0;
@@ -75,7 +104,8 @@ struct SharedLayout {
     records = stages * tile.stage_bytes();
     const int ring_bytes = records + stages * stage_record_bytes;
     inbox = tile.inbox_is_apart() ? ring_bytes : 0;
-    barriers = ring_bytes > inbox + inbox_bytes ? ring_bytes : inbox + inbox_bytes;
+    token_scales = at_least(ring_bytes, inbox + inbox_bytes);
+    barriers = token_scales + (tile.input_bytes == 1 ? 4 * tile.consumer_warps() * tile.tokens : 0);
     bytes = barriers + 8 * (2 * stages + 2);
   }
 };

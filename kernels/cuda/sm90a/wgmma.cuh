@@ -1,14 +1,16 @@
 // The warpgroup multiply: 64 channels from registers, times tokens from shared memory.
 #pragma once
 
-#include "cuda/common/halves.cuh"
+#include "cuda/common/atom.h"
+#include "cuda/common/ptx.cuh"
 
 namespace sprat::cuda::sm90a {
 
-// Describes rows of 128 bytes in the copy engine's 128-byte swizzle. Adding bytes / 16 moves it.
-SPRAT_DEVICE uint64_t swizzled_rows(uint32_t address) {
+// Describes rows of 128 bytes in the copy engine's 128-byte swizzle, from `offset` bytes after
+// `base`.
+SPRAT_DEVICE uint64_t swizzled_rows(uint32_t base, int offset) {
   constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
-  return (address & 0x3ffff) / 16 | kEightRowStride | kSwizzle128;
+  return ((base & 0x3ffff) / 16 + offset / 16) | kEightRowStride | kSwizzle128;
 }
 
 // Registers written before this may be read by the multiplies after it.
@@ -23,33 +25,33 @@ SPRAT_DEVICE void wait_for_multiplies() {
 }
 
 // Stops the compiler from moving the computation or the use of registers across this point.
-template <int Count>
-SPRAT_DEVICE void pin(float (&registers)[Count]) {
+template <class Value, int Count>
+SPRAT_DEVICE void pin(Value (&registers)[Count]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value));
-}
-
-template <int Count>
-SPRAT_DEVICE void pin(uint32_t (&registers)[Count]) {
-#pragma unroll
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value));
+  for (Value& value : registers) {
+    if constexpr (std::is_integral_v<Value>) {
+      asm volatile("" : "+r"(value));
+    } else {
+      asm volatile("" : "+f"(value));
+    }
+  }
 }
 
 // The instruction names every accumulator, and only the preprocessor can spell such a list.
 // clang-format off
-#define SPRAT_4_AT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SPRAT_8_AT(i) SPRAT_4_AT(i), SPRAT_4_AT(i + 4)
-#define SPRAT_16_AT(i) SPRAT_8_AT(i), SPRAT_8_AT(i + 8)
-#define SPRAT_SUMS_4 SPRAT_4_AT(0)
-#define SPRAT_SUMS_8 SPRAT_SUMS_4, SPRAT_4_AT(4)
-#define SPRAT_SUMS_16 SPRAT_SUMS_8, SPRAT_8_AT(8)
-#define SPRAT_SUMS_24 SPRAT_SUMS_16, SPRAT_8_AT(16)
-#define SPRAT_SUMS_32 SPRAT_SUMS_24, SPRAT_8_AT(24)
-#define SPRAT_SUMS_48 SPRAT_SUMS_32, SPRAT_16_AT(32)
-#define SPRAT_SUMS_64 SPRAT_SUMS_48, SPRAT_16_AT(48)
-#define SPRAT_SUMS_80 SPRAT_SUMS_64, SPRAT_16_AT(64)
-#define SPRAT_SUMS_96 SPRAT_SUMS_80, SPRAT_16_AT(80)
-#define SPRAT_SUMS_128 SPRAT_SUMS_96, SPRAT_16_AT(96), SPRAT_16_AT(112)
+#define SPRAT_4_AT(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
+#define SPRAT_8_AT(c, i) SPRAT_4_AT(c, i), SPRAT_4_AT(c, i + 4)
+#define SPRAT_16_AT(c, i) SPRAT_8_AT(c, i), SPRAT_8_AT(c, i + 8)
+#define SPRAT_SUMS_4(c) SPRAT_4_AT(c, 0)
+#define SPRAT_SUMS_8(c) SPRAT_SUMS_4(c), SPRAT_4_AT(c, 4)
+#define SPRAT_SUMS_16(c) SPRAT_SUMS_8(c), SPRAT_8_AT(c, 8)
+#define SPRAT_SUMS_24(c) SPRAT_SUMS_16(c), SPRAT_8_AT(c, 16)
+#define SPRAT_SUMS_32(c) SPRAT_SUMS_24(c), SPRAT_8_AT(c, 24)
+#define SPRAT_SUMS_48(c) SPRAT_SUMS_32(c), SPRAT_16_AT(c, 32)
+#define SPRAT_SUMS_64(c) SPRAT_SUMS_48(c), SPRAT_16_AT(c, 48)
+#define SPRAT_SUMS_80(c) SPRAT_SUMS_64(c), SPRAT_16_AT(c, 64)
+#define SPRAT_SUMS_96(c) SPRAT_SUMS_80(c), SPRAT_16_AT(c, 80)
+#define SPRAT_SUMS_128(c) SPRAT_SUMS_96(c), SPRAT_16_AT(c, 96), SPRAT_16_AT(c, 112)
 #define SPRAT_NAMES_4 "%0,%1,%2,%3"
 #define SPRAT_NAMES_8 SPRAT_NAMES_4 ",%4,%5,%6,%7"
 #define SPRAT_NAMES_16 SPRAT_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -67,18 +69,32 @@ SPRAT_DEVICE void pin(uint32_t (&registers)[Count]) {
   ",%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119" \
   ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define SPRAT_WGMMA(type, tokens, count, inputs)                                      \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type   \
-               " {" SPRAT_NAMES_##count "}, " inputs ", 1, 1, 1, 0;"                  \
-               : SPRAT_SUMS_##count                                                   \
+#define SPRAT_WGMMA(tokens, count, inputs, kind, constraint, options)                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens kind                        \
+               " {" SPRAT_NAMES_##count "}, " inputs options ";"                       \
+               : SPRAT_SUMS_##count(constraint)                                        \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// sums[64 x tokens] += a[64 x 16] b[16 x tokens]
-#define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, inputs)                              \
-  template <class Half>                                                               \
-  SPRAT_DEVICE void multiply_add(float (&sums)[count], const uint32_t (&a)[4], uint64_t b) { \
-    if constexpr (Half::kIsBf16) SPRAT_WGMMA("bf16", tokens, count, inputs);          \
-    else SPRAT_WGMMA("f16", tokens, count, inputs);                                   \
+// sums[64 x tokens] += a[64 x inputs] b[inputs x tokens]
+#define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, inputs)                               \
+  template <class Atom>                                                                \
+  SPRAT_DEVICE void multiply_add(typename Atom::Sum (&sums)[count],                    \
+                                 const typename Atom::Operand& a, uint64_t b) {        \
+    constexpr int kA = Atom::kWeight, kB = Atom::kInput;                               \
+    if constexpr (kA == SPRAT_BF16)                                                    \
+      SPRAT_WGMMA(tokens, count, inputs, "k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 0");   \
+    else if constexpr (kA == SPRAT_FP16)                                               \
+      SPRAT_WGMMA(tokens, count, inputs, "k16.f32.f16.f16", "+f", ", 1, 1, 1, 0");     \
+    else if constexpr (kA == SPRAT_INT8)                                               \
+      SPRAT_WGMMA(tokens, count, inputs, "k32.s32.s8.s8", "+r", ", 1");                \
+    else if constexpr (kA == SPRAT_E4M3 && kB == SPRAT_E4M3)                           \
+      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");      \
+    else if constexpr (kA == SPRAT_E4M3)                                               \
+      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e4m3.e5m2", "+f", ", 1, 1, 1");      \
+    else if constexpr (kB == SPRAT_E4M3)                                               \
+      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e5m2.e4m3", "+f", ", 1, 1, 1");      \
+    else                                                                               \
+      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e5m2.e5m2", "+f", ", 1, 1, 1");      \
   }
 
 SPRAT_DEFINE_MULTIPLY_ADD(8, 4, "{%4,%5,%6,%7}, %8")

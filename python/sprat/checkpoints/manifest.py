@@ -10,22 +10,19 @@ FORMAT_VERSION = 1
 CONFIG_FILE, GENERATION_FILE = "config.json", "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 CONFIG_KEY = "quantization_config"
+_REQUIRED_OPTIONS = ("format", "group_size", "zero_point")
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
     """Layers that were quantized alike share one entry."""
-    schemes: dict[tuple[str, int | None, bool], list[str]] = {}
+    schemes: dict[tuple[tuple[str, Any], ...], list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Linear):
-            spec = module._spec
-            schemes.setdefault((spec.format, spec.group_size, spec.zero_point), []).append(name)
+            schemes.setdefault(tuple(module._options().items()), []).append(name)
     return {
         "quant_method": "sprat",
         "format_version": FORMAT_VERSION,
-        "schemes": [
-            {"format": format, "group_size": group_size, "zero_point": zero_point, "layers": layers}
-            for (format, group_size, zero_point), layers in schemes.items()
-        ],
+        "schemes": [{**dict(options), "layers": layers} for options, layers in schemes.items()],
     }
 
 
@@ -41,7 +38,7 @@ def schemes_by_layer(manifest: Any) -> dict[str, dict[str, Any]]:
         )
     try:
         return {
-            name: {key: scheme[key] for key in ("format", "group_size", "zero_point")}
+            name: {key: scheme[key] for key in {*scheme, *_REQUIRED_OPTIONS} - {"layers"}}
             for scheme in manifest["schemes"]
             for name in scheme["layers"]
         }

@@ -11,7 +11,7 @@ import torch
 
 import sprat
 from sprat.cli import measures
-from sprat.cli.options import add_layer_arguments, device_and_dtype
+from sprat.cli.options import add_layer_arguments, device_and_dtype, scheme_of
 from sprat.cli.table import format_table
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,14 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     device, dtype = device_and_dtype(options)
-    # Refuses bad options before anything is downloaded.
-    sprat.Linear.from_linear(torch.nn.Linear(1, 1), options.format, group_size=options.group_size)
+    scheme = scheme_of(options)  # Refuses bad options before anything is downloaded.
     model, tokenizer = _open_model(options.model, dtype)
     model.to(device).eval()
 
     print("Running the original...", flush=True)
     results = {"original": _measure(model, tokenizer, options.prompt)}
-    sprat.quantize(model, options.format, group_size=options.group_size, progress=True)
+    sprat.quantize(model, **scheme.options(), progress=True)
     print("Running the quantized model...", flush=True)
     results[options.format] = _measure(model, tokenizer, options.prompt)
 

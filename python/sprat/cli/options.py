@@ -6,6 +6,7 @@ import torch
 
 import sprat
 from sprat.formats.elements import FLOAT_ELEMENTS, dtype_name
+from sprat.formats.scheme import Scheme
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_ELEMENTS}
 
@@ -15,12 +16,24 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
         type=_group_size,
-        default=128,
-        help="inputs that share a scale, or 'channel' (default: 128)",
+        default="auto",
+        help="inputs that share a scale, or 'channel' (default: 128, if the format has groups)",
     )
+    parser.add_argument("--element", help="the weights' type in fp6 or fp8, such as e2m3 or e5m2")
+    parser.add_argument("--input-element", help="the activations' type in fp8: e4m3 or e5m2")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
     parser.add_argument(
         "--dtype", choices=_DTYPES, help="default: bfloat16, or float16 on GPUs older than 8.0"
+    )
+
+
+def scheme_of(options: argparse.Namespace, zero_point: bool | None = None) -> Scheme:
+    return Scheme.of(
+        options.format,
+        group_size=options.group_size,
+        zero_point=zero_point,
+        element=options.element,
+        input_element=options.input_element,
     )
 
 
@@ -46,5 +59,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _group_size(text: str) -> int | None:
+def _group_size(text: str) -> int | str | None:
+    if text == "auto":
+        return text
     return None if text == "channel" else positive(text)

@@ -13,7 +13,47 @@ class Element(IntEnum):
     FP16 = 2
     BF16 = 3
     INT4 = 4
+    INT8 = 5
+    E4M3 = 6
+    E5M2 = 7
+    E3M2 = 8
+    E2M3 = 9
+    E2M2 = 10
+    E3M1 = 11
 
+    @property
+    def label(self) -> str:
+        """How users name it."""
+        return self.name.lower()
+
+    @property
+    def is_integral(self) -> bool:
+        return self in _INTEGER_BITS
+
+    @property
+    def bits(self) -> int:
+        return _INTEGER_BITS[self] if self.is_integral else 1 + sum(FLOAT_FIELDS[self])
+
+    @property
+    def largest(self) -> float:
+        if self.is_integral:
+            return float((1 << self.bits - 1) - 1)
+        if self in TOKEN_DTYPES:  # FP8 gives its top codes to NaN and infinity.
+            return torch.finfo(TOKEN_DTYPES[self]).max
+        exponent, mantissa = FLOAT_FIELDS[self]
+        return (2 - 0.5**mantissa) * (1 << (1 << exponent - 1))
+
+
+_INTEGER_BITS = {Element.INT4: 4, Element.INT8: 8}
+# Bits of exponent and of mantissa.
+FLOAT_FIELDS = {
+    Element.E4M3: (4, 3),
+    Element.E5M2: (5, 2),
+    Element.E3M2: (3, 2),
+    Element.E2M3: (2, 3),
+    Element.E2M2: (2, 2),
+    Element.E3M1: (3, 1),
+}
 
 FLOAT_ELEMENTS = {
     torch.float32: Element.FP32,
@@ -22,7 +62,22 @@ FLOAT_ELEMENTS = {
 }
 FLOAT_DTYPES = {element: dtype for dtype, element in FLOAT_ELEMENTS.items()}
 SCALE_DTYPES = (torch.float16, torch.bfloat16)
+# What activations can be rounded to, and the tensors that then hold them, a value a byte.
+TOKEN_DTYPES = {
+    Element.INT8: torch.int8,
+    Element.INT4: torch.int8,
+    Element.E4M3: torch.float8_e4m3fn,
+    Element.E5M2: torch.float8_e5m2,
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def element_named(label: str, choices: tuple[Element, ...], option: str) -> Element:
+    for element in choices:
+        if element.label == label:
+            return element
+    labels = " or ".join(repr(element.label) for element in choices)
+    raise ValueError(f"{option} must be {labels}; got {label!r}")

@@ -1,45 +1,52 @@
 """Integer weights in groups: weight = scale * (code - zero)."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
-from sprat.formats.nibbles import pack_nibbles, unpack_nibbles
-from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.stored import CHANNEL_SCALES, CODES, SCALES, ZEROS, StoredWeight, WeightSpec
 
-# Rows are rounded a slab at a time, so that the fp32 temporaries stay small.
-_SLAB_WEIGHTS = 1 << 22
 # The scales tried for a group, as multiples of the one that just spans it.
 _STRETCHES = (1.0, 1.02, 0.98, 0.96, 0.94)
+# A two-level group's scale is a whole number of eighths of its channel's, up to 127.
+_EIGHTHS, _MOST_EIGHTHS = 8, 127
 
 
-def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> StoredWeight:
-    """Rounds a finite [N, K] weight to the nearest codes, on its own device."""
-    stored = StoredWeight.empty(spec, weight.device)
-    if weight.is_meta:
-        return stored
-    slab = max(1, _SLAB_WEIGHTS // spec.in_features)
-    for first in range(0, spec.out_features, slab):
-        rows = slice(first, first + slab)
-        groups = _grouped(weight[rows].detach().float(), spec)
-        scales, zeros = _best_grids(groups, spec)
-        codes = _codes(_divide(groups, scales), zeros, spec)
-        stored.tensors[CODES][rows] = pack_nibbles(_ungrouped(codes, spec).to(torch.uint8))
-        stored.tensors[SCALES][rows] = scales.squeeze(-1)
-        if spec.zero_point:
-            stored.tensors[ZEROS][rows] = zeros.squeeze(-1)
-    return stored
+def round_rows(rows: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Tensor]:
+    """The parts of some fp32 rows, with a code to a byte."""
+    groups = _grouped(rows, spec)
+    if spec.scheme.is_two_level:
+        eighth = _span(groups, spec)[0].abs().amax(1, keepdim=True) / _MOST_EIGHTHS
+
+        def count(scales: torch.Tensor) -> torch.Tensor:
+            return _divide(scales, eighth).round().clamp(-_MOST_EIGHTHS, _MOST_EIGHTHS)
+
+        scales, zeros = _best_grids(groups, spec, lambda scales: count(scales) * eighth)
+        parts = {SCALES: count(scales), CHANNEL_SCALES: eighth * _EIGHTHS}
+    else:
+        dtype = spec.scale_dtype or torch.float32
+        scales, zeros = _best_grids(groups, spec, lambda scales: scales.to(dtype).float())
+        parts = {SCALES: scales, ZEROS: zeros} if spec.scale_dtype else {CHANNEL_SCALES: scales}
+    codes = _ungrouped(_codes(_divide(groups, scales), zeros, spec), spec).to(torch.uint8)
+    return {CODES: codes} | {name: part.squeeze(-1) for name, part in parts.items()}
 
 
-def dequantize_weight(stored: StoredWeight) -> torch.Tensor:
-    """The [N, K] weight in fp32, which holds it exactly."""
-    spec = stored.spec
-    codes = _grouped(unpack_nibbles(stored.tensors[CODES], spec.in_features), spec).float()
-    codes -= stored.tensors[ZEROS].unsqueeze(-1) if spec.zero_point else _midpoint(spec)
-    codes *= stored.tensors[SCALES].unsqueeze(-1)
-    return _ungrouped(codes, spec)
+def decode(stored: StoredWeight) -> torch.Tensor:
+    """The [N, K] weight before any channel scale, in fp32."""
+    spec, tensors = stored.spec, stored.tensors
+    weights = _grouped(stored.codes(), spec).float()
+    weights -= tensors[ZEROS].unsqueeze(-1) if spec.scheme.zero_point else _midpoint(spec)
+    if spec.scale_dtype is not None:
+        weights *= tensors[SCALES].unsqueeze(-1)
+    if spec.scheme.is_two_level:
+        weights.div_(_EIGHTHS).add_(0.5).floor_()
+    return _ungrouped(weights, spec)
 
 
-def _best_grids(groups: torch.Tensor, spec: WeightSpec) -> tuple[torch.Tensor, torch.Tensor]:
+def _best_grids(
+    groups: torch.Tensor, spec: WeightSpec, as_kept: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each group's scale and zero point, of those tried, with the least error to the fourth power.
 
     The square would buy finer steps by clipping the largest weights, which matter most.
@@ -48,7 +55,7 @@ def _best_grids(groups: torch.Tensor, spec: WeightSpec) -> tuple[torch.Tensor, t
     grids, errors = [], []
     for stretch in _STRETCHES:
         # Codes are chosen against the scale that will be kept, not the ideal one.
-        scales = (spanning * stretch).to(spec.scale_dtype).float()
+        scales = as_kept(spanning * stretch)
         zeros = _zeros(_divide(centre, scales), spec)
         steps = _divide(groups, scales)
         misses = _codes(steps, zeros, spec).sub_(zeros).sub_(steps).mul_(_divide(scales, spanning))
@@ -63,7 +70,7 @@ def _best_grids(groups: torch.Tensor, spec: WeightSpec) -> tuple[torch.Tensor, t
 
 def _span(groups: torch.Tensor, spec: WeightSpec) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale whose codes just span each group, and the middle of that span."""
-    if spec.zero_point:
+    if spec.scheme.zero_point:
         low = groups.amin(-1, keepdim=True).clamp(max=0)
         high = groups.amax(-1, keepdim=True).clamp(min=0)
         return (high - low) / _top_code(spec), (high + low) / 2
@@ -73,7 +80,7 @@ def _span(groups: torch.Tensor, spec: WeightSpec) -> tuple[torch.Tensor, torch.T
 
 
 def _zeros(centre_steps: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
-    if not spec.zero_point:
+    if not spec.scheme.zero_point:
         return torch.full_like(centre_steps, _midpoint(spec))
     return (_top_code(spec) / 2 - centre_steps).round().clamp(0, _top_code(spec))
 
@@ -87,11 +94,11 @@ def _divide(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 
 
 def _top_code(spec: WeightSpec) -> int:
-    return (1 << spec.bits) - 1
+    return (1 << spec.scheme.element.bits) - 1
 
 
 def _midpoint(spec: WeightSpec) -> int:
-    return 1 << (spec.bits - 1)
+    return 1 << (spec.scheme.element.bits - 1)
 
 
 def _grouped(rows: torch.Tensor, spec: WeightSpec) -> torch.Tensor:

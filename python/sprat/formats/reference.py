@@ -3,14 +3,40 @@
 import torch
 import torch.nn.functional as F
 
-from sprat.formats.integer import dequantize_weight
-from sprat.formats.stored import StoredWeight
+from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.stored import CHANNEL_SCALES, StoredWeight
+from sprat.formats.tokens import round_tokens
+from sprat.formats.weights import unscaled_weight
+
+# fp32 adds this many products of int8s exactly.
+_EXACT_TERMS = 1024
 
 
 def reference_linear(
-    x: torch.Tensor, weight: StoredWeight, bias: torch.Tensor | None
+    x: torch.Tensor,
+    weight: StoredWeight,
+    bias: torch.Tensor | None,
+    activation: str | None = None,
+    token_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """x W^T + bias with the exact weight, summed in fp32 and rounded once to x's type."""
+    """The layer's output in fp32. With `token_scales`, x has been rounded already."""
+    rounded_to = weight.spec.scheme.input_element
+    if rounded_to and token_scales is None:
+        x, token_scales = round_tokens(x, rounded_to)
     with torch.autocast(x.device.type, enabled=False):
-        y = F.linear(x.float(), dequantize_weight(weight), None if bias is None else bias.float())
-    return y.to(x.dtype)
+        multiply = _integer_sums if rounded_to.is_integral else F.linear
+        y = multiply(x.float(), unscaled_weight(weight))
+    if token_scales is not None:
+        y *= token_scales
+    if CHANNEL_SCALES in weight.tensors:
+        y *= weight.tensors[CHANNEL_SCALES].flatten()
+    return ACTIVATIONS[activation](y if bias is None else y + bias.float())
+
+
+def _integer_sums(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    total = x.new_zeros((*x.shape[:-1], len(weight)), dtype=torch.int32)
+    for inputs, weights in zip(
+        x.split(_EXACT_TERMS, -1), weight.split(_EXACT_TERMS, -1), strict=True
+    ):
+        total += F.linear(inputs, weights).int()
+    return total.float()

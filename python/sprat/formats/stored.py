@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, SCALE_DTYPES, Element
-from sprat.formats.table import FORMATS, format_named
+from sprat.formats.bits import unpack_bits
+from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, SCALE_DTYPES, TOKEN_DTYPES, Element
+from sprat.formats.scheme import Scheme
+from sprat.formats.table import FORMATS
 
 # The keys in a state dict. The codes take the name `weight` so that a loader that knows nothing of
 # sprat stops at their shape, where it would only warn of an unknown name.
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
+CHANNEL_SCALES = "weight_channel_scale"
 
 # Far above any real weight. It lets kernels move a power of two between scales and sums.
 SCALE_LIMIT = 2.0**26
+# Any fewer products of int8s have a sum that fits 32 bits.
+_INTEGER_INPUTS_LIMIT = 1 << 17
 
 
 class Part(NamedTuple):
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: torch.dtype
 
 
@@ -29,64 +34,73 @@ class Part(NamedTuple):
 class WeightSpec:
     """Everything about a quantized weight but its numbers."""
 
-    format: str
+    scheme: Scheme
     out_features: int
     in_features: int
-    group_size: int | None
-    zero_point: bool
-    scale_dtype: torch.dtype
+    scale_dtype: torch.dtype | None  # Of the groups, if they have scales.
 
-    def __post_init__(self) -> None:
-        sizes = format_named(self.format).group_sizes
-        if self.group_size not in sizes or isinstance(self.group_size, float):
+    @staticmethod
+    def of(
+        scheme: Scheme, n: int, k: int, float_scales: torch.dtype = torch.bfloat16
+    ) -> WeightSpec:
+        if n < 1 or k < 1:
+            raise ValueError(f"the weight is empty: {n} x {k}")
+        if scheme.input_element.is_integral and k >= _INTEGER_INPUTS_LIMIT:
             raise ValueError(
-                f"group_size of {self.format} must be one of {sizes}, where None is one scale a "
-                f"channel; got {self.group_size!r}"
+                f"{scheme.format} sums in 32 bits, so it takes fewer than 2^17 inputs; got {k}"
             )
-        if not isinstance(self.zero_point, bool):
-            raise TypeError(f"zero_point must be True or False; got {self.zero_point!r}")
-        if self.out_features < 1 or self.in_features < 1:
-            raise ValueError(f"the weight is empty: {self.out_features} x {self.in_features}")
-        if self.scale_dtype not in SCALE_DTYPES:
-            raise ValueError(f"{SCALES} must be float16 or bfloat16; got {self.scale_dtype}")
-
-    @property
-    def bits(self) -> int:
-        return FORMATS[self.format].bits
+        if not scheme.has_float_groups:
+            return WeightSpec(scheme, n, k, torch.int8 if scheme.is_two_level else None)
+        if float_scales not in SCALE_DTYPES:
+            raise ValueError(f"{SCALES} must be float16 or bfloat16; got {float_scales}")
+        return WeightSpec(scheme, n, k, float_scales)
 
     @property
     def group_width(self) -> int:
-        return self.group_size or self.in_features
+        return self.scheme.group_size or self.in_features
 
     @property
     def groups(self) -> int:
         return -(-self.in_features // self.group_width)
 
     def parts(self) -> dict[str, Part]:
-        row_bytes = -(-self.in_features * self.bits // 8)
-        parts = {
-            CODES: Part((self.out_features, row_bytes), torch.uint8),
-            SCALES: Part((self.out_features, self.groups), self.scale_dtype),
-        }
-        if self.zero_point:
-            parts[ZEROS] = Part((self.out_features, self.groups), torch.uint8)
+        """In the order of SpratStored in kernels/abi/sprat.h."""
+        n, row_bytes = self.out_features, -(-self.in_features * self.scheme.element.bits // 8)
+        # Never the float weight's own shape, or that loader would take the codes for its values.
+        shape = (n, row_bytes, 1) if row_bytes == self.in_features else (n, row_bytes)
+        parts = {CODES: Part(shape, torch.uint8)}
+        if self.scale_dtype is not None:
+            parts[SCALES] = Part((n, self.groups), self.scale_dtype)
+        if self.scheme.zero_point:
+            parts[ZEROS] = Part((n, self.groups), torch.uint8)
+        if not self.scheme.has_float_groups:
+            parts[CHANNEL_SCALES] = Part((n, 1), torch.float32)
         return parts
 
     def fields(self) -> tuple[int, ...]:
         """The fields of SpratWeight in kernels/abi/sprat.h, which is how operators take a spec."""
-        row = FORMATS[self.format]
-        elements = (row.element, row.input_element, row.sparse, FLOAT_ELEMENTS[self.scale_dtype])
-        grouping = (self.group_size or 0, self.zero_point)
-        return tuple(map(int, (self.out_features, self.in_features, *elements, *grouping)))
+        scheme = self.scheme
+        kind = (scheme.element, scheme.input_element, FORMATS[scheme.format].sparse)
+        grouping = (_SCALE_ELEMENTS[self.scale_dtype], scheme.group_size or 0, scheme.zero_point)
+        return tuple(map(int, (self.out_features, self.in_features, *kind, *grouping)))
 
     @staticmethod
     def from_fields(fields: Sequence[int]) -> WeightSpec:
-        n, k, *kind, scale_element, group_size, zero_point = fields
+        n, k, element, input_element, sparse, scale_element, group_size, zero_point = fields
         (name,) = (
-            f.name for f in FORMATS.values() if [f.element, f.input_element, f.sparse] == kind
+            row.name
+            for row in FORMATS.values()
+            if element in row.elements
+            and input_element in row.input_elements
+            and sparse == row.sparse
         )
-        scale_dtype = FLOAT_DTYPES[Element(scale_element)]
-        return WeightSpec(name, n, k, group_size or None, bool(zero_point), scale_dtype)
+        scheme = Scheme(
+            name, Element(element), Element(input_element), group_size or None, bool(zero_point)
+        )
+        return WeightSpec.of(scheme, n, k, FLOAT_DTYPES.get(Element(scale_element), torch.bfloat16))
+
+
+_SCALE_ELEMENTS = {None: Element.NONE, torch.int8: Element.INT8} | FLOAT_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -108,10 +122,22 @@ class StoredWeight:
     def to(self, device: torch.device) -> StoredWeight:
         return StoredWeight(self.spec, {name: t.to(device) for name, t in self.tensors.items()})
 
+    def codes(self) -> torch.Tensor:
+        """[N, K], one a byte."""
+        spec = self.spec
+        return unpack_bits(
+            self.tensors[CODES].flatten(1), spec.scheme.element.bits, spec.in_features
+        )
+
     def with_own_scale_dtype(self) -> StoredWeight:
         """Scales from outside keep their type: casting them would change the weight."""
-        spec = replace(self.spec, scale_dtype=self.tensors[SCALES].dtype)
-        return StoredWeight(spec, self.tensors)
+        spec = self.spec
+        if not spec.scheme.has_float_groups:
+            return self
+        own = WeightSpec.of(
+            spec.scheme, spec.out_features, spec.in_features, self.tensors[SCALES].dtype
+        )
+        return StoredWeight(own, self.tensors)
 
     def validate(self) -> None:
         """Refuses tensors from outside that no quantizer could have written."""
@@ -124,9 +150,17 @@ class StoredWeight:
                 )
         if self.device.type == "meta":
             return
-        check_magnitudes(self.tensors[SCALES], SCALES)
-        if self.spec.zero_point and int(self.tensors[ZEROS].max()) >= 1 << self.spec.bits:
-            raise ValueError(f"{ZEROS} holds values that do not fit in {self.spec.bits} bits")
+        scheme, tensors = self.spec.scheme, self.tensors
+        floats = SCALES if scheme.has_float_groups else CHANNEL_SCALES
+        check_magnitudes(tensors[floats], floats)
+        bits = scheme.element.bits
+        if scheme.zero_point and int(tensors[ZEROS].max()) >= 1 << bits:
+            raise ValueError(f"{ZEROS} holds values that do not fit in {bits} bits")
+        if scheme.is_two_level and int(tensors[SCALES].min()) == -128:
+            raise ValueError(f"{SCALES} holds -128, which would take a weight out of int8")
+        if scheme.element in (Element.E4M3, Element.E5M2):
+            top = (tensors[CODES] & 0x7F).max().view(TOKEN_DTYPES[scheme.element])
+            check_magnitudes(top.float(), CODES)
 
 
 def check_magnitudes(values: torch.Tensor, name: str) -> None:

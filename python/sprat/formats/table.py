@@ -7,18 +7,29 @@ from sprat.formats.elements import Element
 
 @dataclass(frozen=True)
 class Format:
+    """What a format may be made of. The first of each choice is the default."""
+
     name: str
-    element: Element
-    bits: int
-    group_sizes: tuple[int | None, ...]  # None is one scale a channel.
-    input_element: Element = Element.NONE
+    elements: tuple[Element, ...]
+    input_elements: tuple[Element, ...] = (Element.NONE,)
+    group_sizes: tuple[int | None, ...] = (None,)  # None is one scale a channel.
+    zero_points: tuple[bool, ...] = (False,)
     sparse: bool = False
 
+
+_INT4, _INT8, _FP8 = (Element.INT4,), (Element.INT8,), (Element.E4M3, Element.E5M2)
+_GROUPS = (128, 32, 64, 256, None)
 
 FORMATS = {
     row.name: row
     for row in [
-        Format("w4a16", Element.INT4, bits=4, group_sizes=(32, 64, 128, 256, None)),
+        Format("w4a16", _INT4, group_sizes=_GROUPS, zero_points=(True, False)),
+        Format("w8a16", _INT8, group_sizes=_GROUPS, zero_points=(False, True)),
+        Format("fp6", (Element.E3M2, Element.E2M3, Element.E2M2, Element.E3M1)),
+        Format("w4a8", _INT4, _INT8, group_sizes=_GROUPS),
+        Format("w4a4", _INT4, _INT4),
+        Format("w8a8", _INT8, _INT8),
+        Format("fp8", _FP8, _FP8),
     ]
 }
 

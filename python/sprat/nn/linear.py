@@ -8,9 +8,18 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from sprat.formats.activations import activation_number, through_activation
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
-from sprat.formats.integer import quantize_weight
-from sprat.formats.stored import ZEROS, StoredWeight, WeightSpec, check_magnitudes
+from sprat.formats.scheme import GroupSize, Scheme
+from sprat.formats.stored import (
+    CHANNEL_SCALES,
+    SCALES,
+    ZEROS,
+    StoredWeight,
+    WeightSpec,
+    check_magnitudes,
+)
+from sprat.formats.weights import quantize_weight
 from sprat.nn.float_layers import float_weight
 from sprat.nn.weight_view import WeightView
 from sprat.runtime import operators
@@ -20,7 +29,7 @@ from sprat.runtime.selection import Explanation, direct_routes, explain_choice, 
 
 
 class Linear(nn.Module):
-    """`y = x W^T + bias` with a quantized, frozen weight. Make one with `from_linear`.
+    """`y = activation(x W^T + bias)` with a quantized, frozen weight. See `from_linear`.
 
     The weight is held once, in the layout of the back end for its device. `state_dict()` gives the
     portable form, and `.to()` repacks.
@@ -29,12 +38,19 @@ class Linear(nn.Module):
     bias: nn.Parameter | None
     _packed: torch.Tensor
 
-    def __init__(self, stored: StoredWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        stored: StoredWeight,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        activation: str | None = None,
+    ) -> None:
         """Not public: the arguments may change."""
         super().__init__()
         self.in_features = stored.spec.in_features
         self.out_features = stored.spec.out_features
         self._dtype = dtype
+        self._activation, self._activation_number = activation, activation_number(activation)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
         self._hold(stored)
 
@@ -44,20 +60,30 @@ class Linear(nn.Module):
         linear: nn.Module,
         format: str = "w4a16",
         *,
-        group_size: int | None = 128,
-        zero_point: bool = True,
+        group_size: GroupSize = "auto",
+        zero_point: bool | None = None,
+        element: str | None = None,
+        input_element: str | None = None,
+        activation: str | None = None,
     ) -> Self:
         """Quantizes an `nn.Linear` or a transformers `Conv1D`, which is left as it is.
 
-        `group_size` inputs share a scale; None gives one scale a channel. Zero points cost a byte a
-        group, and round more finely.
+        The format's options are those of `sprat.quantize`. `activation` is "relu", "relu2", "gelu"
+        or "silu", and is applied before the output is rounded.
         """
         weight = float_weight(linear)
         if weight is None:
             raise TypeError(f"expected an nn.Linear or a Conv1D, got {type(linear).__name__}")
-        spec = checked_spec(weight, format, group_size, zero_point)
+        scheme = Scheme.of(
+            format,
+            group_size=group_size,
+            zero_point=zero_point,
+            element=element,
+            input_element=input_element,
+        )
+        stored = quantize_weight(weight, checked_spec(weight, scheme))
         bias = linear.bias.detach().clone() if isinstance(linear.bias, torch.Tensor) else None
-        return cls(quantize_weight(weight, spec), bias, weight.dtype).train(linear.training)
+        return cls(stored, bias, weight.dtype, activation).train(linear.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
@@ -69,10 +95,10 @@ class Linear(nn.Module):
         ):
             y: torch.Tensor = _WithGradients.apply(x, bias, self)
             return y
-        return self._multiply(x, bias)
+        return self._multiply(x, bias, self._activation_number)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The [out_features, in_features] weight, in the layer's dtype. float32 is exact."""
+        """The [out_features, in_features] weight, by default in the layer's dtype."""
         weight: torch.Tensor = operators.dequantize(
             self._packed, self._home, self._fields, dtype or self._dtype
         )
@@ -87,21 +113,41 @@ class Linear(nn.Module):
         return WeightView(self.dequantize, shape, self._dtype, self._packed.device)
 
     def extra_repr(self) -> str:
-        spec = self._spec
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={spec.format}, group_size={spec.group_size}, "
-            f"zero_point={spec.zero_point}"
-        )
+        sizes = {"in_features": self.in_features, "out_features": self.out_features}
+        settings = {**sizes, "bias": self.bias is not None, **self._options()}
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
 
-    def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def _options(self) -> dict[str, Any]:
+        """The arguments of `from_linear` that make a layer of this kind."""
+        options = self._spec.scheme.options()
+        return options | {"activation": self._activation} if self._activation else options
+
+    def _multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, activation: int
+    ) -> torch.Tensor:
         packed, forced = self._buffers["_packed"], forcing.backend
         backend = self._routes.get((forced, x.dtype))
         y: torch.Tensor
         if backend is None:
-            y = operators.routed_linear(x, packed, bias, self._home, self._fields, forced)
+            y = operators.routed_linear(
+                x, packed, bias, self._home, self._fields, activation, None, 0, forced
+            )
         else:
-            y = torch.ops.sprat.linear.default(x, packed, bias, backend, self._fields)
+            y = torch.ops.sprat.linear.default(x, packed, bias, backend, self._fields, activation)
+        return y
+
+    def _multiply_rounded(
+        self, values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        bias, forced = self._parameters["bias"], forcing.backend
+        tensors = (values, self._buffers["_packed"], None if bias is None else bias.detach())
+        rest = (self._fields, self._activation_number, scales, int(FLOAT_ELEMENTS[dtype]))
+        backend = self._routes.get((forced, dtype))
+        y: torch.Tensor
+        if backend is None:
+            y = operators.routed_linear(*tensors, self._home, *rest, forced)
+        else:
+            y = torch.ops.sprat.linear.default(*tensors, backend, *rest)
         return y
 
     def _hold(self, stored: StoredWeight) -> None:
@@ -154,10 +200,15 @@ class Linear(nn.Module):
         tensors = {name: rest.pop(prefix + name) for name in parts if prefix + name in rest}
         absent = [prefix + name for name in parts if name not in tensors]
         missing_keys += absent
+        foreign = [
+            prefix + name for name in (SCALES, ZEROS, CHANNEL_SCALES) if prefix + name in rest
+        ]
         if tensors and absent:
             error_msgs.append(f"a quantized weight cannot be loaded without {', '.join(absent)}")
-        elif prefix + ZEROS in rest:  # Not just unexpected: without them the codes mean otherwise.
-            error_msgs.append(f"{prefix}{ZEROS} was given, but the layer has zero_point=False")
+        elif foreign:  # Not just unexpected: without them the codes mean otherwise.
+            error_msgs.append(
+                f"{foreign[0]} was given, but the layer has none: {self.extra_repr()}"
+            )
         elif tensors:
             try:
                 self._replace_weight(tensors, local_metadata.get("assign_to_params_buffers", False))
@@ -186,18 +237,23 @@ class Linear(nn.Module):
 
 
 class _WithGradients(torch.autograd.Function):
-    """Gradients for the input and the bias. The weight is frozen."""
+    """Gradients for the input and the bias. The weight is frozen, and rounding is ignored."""
 
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: Linear
     ) -> torch.Tensor:
         ctx.layer = layer
-        return layer._multiply(x, bias)
+        if layer._activation:
+            ctx.save_for_backward(x, bias)
+        return layer._multiply(x, bias, layer._activation_number)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         for_x, for_bias, _ = ctx.needs_input_grad
+        if activation := ctx.layer._activation:
+            before = ctx.layer._multiply(*ctx.saved_tensors, activation_number(None))
+            grad = through_activation(activation, before, grad)
         return (
             grad @ ctx.layer.dequantize(grad.dtype) if for_x else None,
             grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
@@ -205,15 +261,13 @@ class _WithGradients(torch.autograd.Function):
         )
 
 
-def checked_spec(
-    weight: torch.Tensor, format: str, group_size: int | None, zero_point: bool
-) -> WeightSpec:
+def checked_spec(weight: torch.Tensor, scheme: Scheme) -> WeightSpec:
     """The spec that a float weight would be quantized to. Raises if it cannot be."""
     if weight.dtype not in FLOAT_ELEMENTS:
         raise TypeError(f"the weight must be float16, bfloat16 or float32, not {weight.dtype}")
     # bf16 has the range for any fp32 weight's scales.
     scale_dtype = weight.dtype if weight.dtype in SCALE_DTYPES else torch.bfloat16
-    spec = WeightSpec(format, weight.shape[0], weight.shape[1], group_size, zero_point, scale_dtype)
+    spec = WeightSpec.of(scheme, weight.shape[0], weight.shape[1], scale_dtype)
     if not weight.is_meta:
         check_magnitudes(weight, "the weight")
     return spec

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from sprat.runtime.shapes import linear_output, rounded_output
+
 
 def library_folders() -> list[Path]:
     """Never the working directory, unless SPRAT_BACKEND_PATH names it."""
@@ -36,15 +38,5 @@ def load_binding() -> str | None:
         return f"cannot load {path}: {error.__cause__ or error}"
     # A Meta kernel serves tracing too, and unlike register_fake it does not import the compiler.
     torch.library.impl("sprat::linear", "Meta", linear_output)
+    torch.library.impl("sprat::round_tokens", "Meta", rounded_output)
     return None
-
-
-def linear_output(
-    x: torch.Tensor,
-    packed: torch.Tensor,
-    bias: torch.Tensor | None,
-    backend: str,
-    spec: list[int],
-    *routing: object,
-) -> torch.Tensor:
-    return x.new_empty((*x.shape[:-1], spec[0]))

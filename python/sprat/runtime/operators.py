@@ -5,19 +5,26 @@ They are operators so that torch.compile does not trace into them.
 
 import os
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from sprat.formats.elements import FLOAT_ELEMENTS
-from sprat.formats.integer import dequantize_weight
+from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, Element
 from sprat.formats.reference import reference_linear
+from sprat.formats.scheme import Scheme
 from sprat.formats.stored import WeightSpec
+from sprat.formats.tokens import round_tokens
+from sprat.formats.weights import dequantize_weight
+from sprat.runtime import shapes
 from sprat.runtime.backends import REFERENCE
-from sprat.runtime.libraries import linear_output
 from sprat.runtime.packing import pack, unpack
 from sprat.runtime.selection import chosen_backend, refusals_on_device
 
 _warned: set[str] = set()
+# A back end that takes this weight can round activations.
+_ROUNDING_SPEC = WeightSpec.of(Scheme.of("w8a8"), 1, 1)
 
 
 def _routed_linear(
@@ -26,23 +33,49 @@ def _routed_linear(
     bias: torch.Tensor | None,
     home: str,
     fields: list[int],
+    activation: int,
+    token_scales: torch.Tensor | None,
+    output: int,
     forced: str,
 ) -> torch.Tensor:
     spec = WeightSpec.from_fields(fields)
+    dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
+    check_float(dtype)
     _check_input(x, spec, packed.device)
-    backend = chosen_backend(spec, x.device, x.dtype, forced)
+    backend = _backend_for(spec, x.device, dtype, forced)
     stored = unpack(packed, spec, home)
-    if backend != REFERENCE:
-        y: torch.Tensor = torch.ops.sprat.linear(x, pack(stored, backend), bias, backend, fields)
-        return y
-    if not forced:
-        _report_fallback(refusals_on_device(spec, x.device, x.dtype))
-    return reference_linear(x, stored, bias).contiguous()
+    if backend == REFERENCE:
+        y = reference_linear(x, stored, bias, list(ACTIVATIONS)[activation], token_scales)
+        return y.to(dtype).contiguous()
+    packed = pack(stored, backend)
+    settings = (fields, activation, token_scales, output)
+    result: torch.Tensor = torch.ops.sprat.linear(x, packed, bias, backend, *settings)
+    return result
+
+
+def _routed_round_tokens(
+    x: torch.Tensor, forced: str, element: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    backend = _backend_for(_ROUNDING_SPEC, x.device, x.dtype, forced)
+    if backend == REFERENCE:
+        return round_tokens(x, Element(element))
+    values, scales = torch.ops.sprat.round_tokens.default(x, backend, element)
+    return values, scales
+
+
+def _backend_for(spec: WeightSpec, device: torch.device, dtype: torch.dtype, forced: str) -> str:
+    backend = chosen_backend(spec, device, dtype, forced)
+    if backend == REFERENCE and not forced:
+        _report_fallback(refusals_on_device(spec, device, dtype))
+    return backend
+
+
+def check_float(dtype: torch.dtype, name: str = "the input") -> None:
+    if dtype not in FLOAT_ELEMENTS:
+        raise TypeError(f"sprat: {name} must be float16, bfloat16 or float32, not {dtype}")
 
 
 def _check_input(x: torch.Tensor, spec: WeightSpec, device: torch.device) -> None:
-    if x.dtype not in FLOAT_ELEMENTS:
-        raise TypeError(f"sprat: the input must be float16, bfloat16 or float32, not {x.dtype}")
     if x.device != device:
         raise RuntimeError("sprat: the weight and the input are on different devices")
     if x.shape[-1:] != (spec.in_features,):
@@ -70,23 +103,31 @@ def _dequantize(
     return dequantize_weight(stored).to(dtype).contiguous()
 
 
-def _dequantize_output(
-    packed: torch.Tensor, home: str, fields: list[int], dtype: torch.dtype
-) -> torch.Tensor:
-    return packed.new_empty(fields[:2], dtype=dtype)
+def _define(
+    name: str, schema: str, function: Callable[..., Any], output: Callable[..., Any]
+) -> Any:
+    torch.library.define(f"sprat::{name}", schema)
+    torch.library.impl(f"sprat::{name}", "default", function)
+    torch.library.impl(f"sprat::{name}", "Meta", output)
+    return getattr(torch.ops.sprat, name).default
 
 
-torch.library.define(
-    "sprat::routed_linear",
-    "(Tensor x, Tensor packed, Tensor? bias, str home, int[] spec, str forced) -> Tensor",
+routed_linear = _define(
+    "routed_linear",
+    "(Tensor x, Tensor packed, Tensor? bias, str home, int[] spec, int activation, "
+    "Tensor? token_scales, int output, str forced) -> Tensor",
+    _routed_linear,
+    shapes.linear_output,
 )
-torch.library.impl("sprat::routed_linear", "default", _routed_linear)
-torch.library.impl("sprat::routed_linear", "Meta", linear_output)
-routed_linear = torch.ops.sprat.routed_linear.default
-
-torch.library.define(
-    "sprat::dequantize", "(Tensor packed, str home, int[] spec, ScalarType dtype) -> Tensor"
+routed_round_tokens = _define(
+    "routed_round_tokens",
+    "(Tensor x, str forced, int element) -> (Tensor, Tensor)",
+    _routed_round_tokens,
+    shapes.rounded_output,
 )
-torch.library.impl("sprat::dequantize", "default", _dequantize)
-torch.library.impl("sprat::dequantize", "Meta", _dequantize_output)
-dequantize = torch.ops.sprat.dequantize.default
+dequantize = _define(
+    "dequantize",
+    "(Tensor packed, str home, int[] spec, ScalarType dtype) -> Tensor",
+    _dequantize,
+    shapes.dequantized_output,
+)

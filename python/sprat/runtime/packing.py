@@ -2,19 +2,15 @@
 
 import torch
 
-from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.stored import StoredWeight, WeightSpec
 from sprat.runtime.backends import REFERENCE
 
 
 def pack(stored: StoredWeight, backend: str) -> torch.Tensor:
-    tensors = {name: tensor.contiguous() for name, tensor in stored.tensors.items()}
+    parts = [stored.tensors[name].contiguous() for name in stored.spec.parts()]
     if backend == REFERENCE:
-        return torch.cat(
-            [tensors[name].flatten().view(torch.uint8) for name in stored.spec.parts()]
-        )
-    packed: torch.Tensor = torch.ops.sprat.pack(
-        tensors[CODES], tensors[SCALES], tensors.get(ZEROS), backend, stored.spec.fields()
-    )
+        return torch.cat([part.flatten().view(torch.uint8) for part in parts])
+    packed: torch.Tensor = torch.ops.sprat.pack(parts, backend, stored.spec.fields())
     return packed
 
 
@@ -27,7 +23,5 @@ def unpack(packed: torch.Tensor, spec: WeightSpec, backend: str) -> StoredWeight
         for part, source in zip(parts, packed.split([p.numel() for p in parts]), strict=True):
             part.copy_(source)
     else:
-        torch.ops.sprat.unpack(
-            packed, tensors[CODES], tensors[SCALES], tensors.get(ZEROS), backend, spec.fields()
-        )
+        torch.ops.sprat.unpack(packed, list(tensors.values()), backend, spec.fields())
     return stored

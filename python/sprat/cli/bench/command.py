@@ -8,10 +8,11 @@ import torch
 
 import sprat
 from sprat.cli.bench import plot, report
-from sprat.cli.bench.contenders import Setting, contenders
+from sprat.cli.bench.contenders import contenders
 from sprat.cli.bench.layers import BLOCKS, Shape, time_block
 from sprat.cli.bench.model import LLAMA_8B, time_model
-from sprat.cli.options import add_layer_arguments, device_and_dtype, positive
+from sprat.cli.bench.setting import Setting
+from sprat.cli.options import add_layer_arguments, device_and_dtype, positive, scheme_of
 
 _DEFAULT_BLOCKS = {"cuda": ["llama-8b", "llama-70b"], "cpu": ["llama-8b"]}
 _DEFAULT_TOKENS = {"cuda": [1, 16, 64, 256, 4096], "cpu": [1, 16, 256]}
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_layer_arguments(parser)
     parser.add_argument("--zero-point", action="store_true", help="time weights with zero points")
     parser.add_argument("--backend", nargs="+", help="back ends to time (default: the one picked)")
-    parser.add_argument("--no-peers", action="store_true", help="time no other int4 kernel")
+    parser.add_argument("--no-peers", action="store_true", help="time no other low-bit kernel")
     parser.add_argument("--json", type=_output_file, metavar="FILE", help="also write the figures")
 
     parser.add_argument(
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     device, dtype = device_and_dtype(options)
-    setting = Setting(options.format, options.group_size, options.zero_point, device, dtype)
+    setting = Setting(scheme_of(options, options.zero_point), device, dtype)
     default_shapes = [] if options.model else _DEFAULT_BLOCKS[device.type]
     chosen_shapes = options.shapes or [_block(name) for name in default_shapes]
     if options.plot and not chosen_shapes:
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
     for backend in backends:
         with sprat.use_backend(backend):
             _picked_backend(setting)  # Refuses now what would fail minutes into the run.
-    kernels = contenders(setting, backends, peers=not options.no_peers)
+    kernels = contenders(setting, backends, with_peers=not options.no_peers)
     tokens = sorted(set(options.tokens or _DEFAULT_TOKENS[device.type]))
     description = report.describe_run(setting)
     print(", ".join(f"{key}: {value}" for key, value in description.items()))
@@ -68,12 +69,12 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         report.write_json(options.json, setting, blocks, models)
     if options.plot:
-        plot.draw(options.plot, f"{setting.format} on {description['device']}", blocks)
+        plot.draw(options.plot, f"{options.format} on {description['device']}", blocks)
 
 
 def _picked_backend(setting: Setting) -> str:
     linear = torch.nn.Linear(256, 256, device=setting.device, dtype=setting.dtype)
-    layer = sprat.Linear.from_linear(linear, setting.format, group_size=setting.group_size)
+    layer = sprat.Linear.from_linear(linear, **setting.scheme.options())
     return sprat.explain(layer).backend
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 import sprat
-from sprat.cli.bench.contenders import Contender, Setting
+from sprat.cli.bench.setting import Contender, Setting
 from sprat.cli.bench.timing import time_layer
 
 Shape = tuple[int, int]  # Outputs, inputs.
@@ -69,4 +69,4 @@ def _time_kernel(
 ) -> list[float]:
     with sprat.use_backend(kernel.backend) if kernel.backend else contextlib.nullcontext():
         copies = kernel.copies_of(linear)
-        return [time_layer(copies, x[:m]) for m in tokens]
+        return [time_layer(copies, x[:m], kernel.prepare) for m in tokens]

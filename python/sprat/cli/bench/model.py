@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 import sprat
-from sprat.cli.bench.contenders import Setting
+from sprat.cli.bench.setting import Setting
 from sprat.cli.bench.timing import time_eagerly, time_graph
 from sprat.cli.measures import size_in_bytes
 from sprat.formats.elements import dtype_name
@@ -48,9 +48,7 @@ def time_model(name: str, setting: Setting, backends: list[str]) -> list[ModelTi
         return ModelTiming(name, kernel, size_in_bytes(model) / 1e6, _time_steps(model))
 
     timings = [timing(f"torch {dtype_name(setting.dtype)}")]
-    sprat.quantize(
-        model, setting.format, group_size=setting.group_size, zero_point=setting.zero_point
-    )
+    sprat.quantize(model, **setting.scheme.options())
     for backend in backends:
         with sprat.use_backend(backend):
             timings.append(timing(f"sprat {backend}"))

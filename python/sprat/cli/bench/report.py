@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 import sprat
-from sprat.cli.bench.contenders import Setting
 from sprat.cli.bench.layers import Timing, by_kernel
 from sprat.cli.bench.model import ModelTiming
+from sprat.cli.bench.setting import Setting
 from sprat.cli.table import format_table
 from sprat.formats.elements import dtype_name
 
@@ -21,9 +21,7 @@ def describe_run(setting: Setting) -> dict[str, object]:
         "device": torch.cuda.get_device_name(setting.device) if on_gpu else _processor(),
         "torch": torch.__version__,
         "sprat": sprat.__version__,
-        "format": setting.format,
-        "group_size": setting.group_size,
-        "zero_point": setting.zero_point,
+        **setting.scheme.options(),
         "dtype": dtype_name(setting.dtype),
     }
 

@@ -4,26 +4,31 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-Layer = Callable[[torch.Tensor], torch.Tensor]
+Layer = Callable[[Any], torch.Tensor]
 
 # Several times the largest cache, so that no weight is read from one.
 ROTATION_BYTES = 256 << 20
 _REPEATS = 7
 
 
-def time_layer(copies: Sequence[Layer], x: torch.Tensor) -> float:
-    """Microseconds a call, taking the copies of a layer in turn."""
+def time_layer(
+    copies: Sequence[Layer], x: torch.Tensor, prepare: Callable[[torch.Tensor], Any]
+) -> float:
+    """Microseconds a call on `prepare(x)`, taking the copies of a layer in turn."""
+    inputs = prepare(x)
     if not x.is_cuda:
-        return _time_on_cpu(copies, x)
+        turns = itertools.cycle(copies)
+        return time_eagerly(lambda: next(turns)(inputs), x.device)
     # With many tokens, reading the weight is a small part, and a long run only heats the chip.
     calls = max(16, len(copies)) if len(x) <= 512 else max(2, 8192 // len(x))
 
     def work() -> None:
         for call in range(calls):
-            copies[call % len(copies)](x)
+            copies[call % len(copies)](inputs)
 
     return time_graph(work) / calls
 
@@ -60,8 +65,3 @@ def time_eagerly(work: Callable[[], object], device: torch.device) -> float:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     return 1e6 * statistics.median(seconds[1:])
-
-
-def _time_on_cpu(copies: Sequence[Layer], x: torch.Tensor) -> float:
-    turns = itertools.cycle(copies)
-    return time_eagerly(lambda: next(turns)(x), x.device)

@@ -1,0 +1,94 @@
+// Instruction-set traits in the compiler's generic vectors, which those for real ones refine.
+#pragma once
+
+#include "cpu/layout.h"
+
+namespace sprat::cpu {
+
+template <class Scalar, int Lanes>
+struct VectorOf {
+  typedef Scalar type __attribute__((vector_size(Lanes * sizeof(Scalar))));
+};
+
+template <class Vector>
+SPRAT_INLINE Vector load_vector(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+// Left to itself, GCC regroups an unrolled tile by accumulator and runs out of registers.
+template <class Vector>
+SPRAT_INLINE void keep_in_order([[maybe_unused]] Vector& vector) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(vector));
+#endif
+}
+
+// Each set of traits adds the types Sums, Operand and Input, `stage` to make an Input, `operand` to
+// make one step's weights, and `multiply_add`.
+template <int Lanes, int Registers>
+struct Vectors {
+  static constexpr int kLanes = Lanes;
+  static constexpr int kRegisters = Registers;
+  static constexpr int kOperandDepth = 1;  // Inputs that one multiply consumes.
+  static constexpr int kMatrixTokens = 0;  // Rows of a matrix unit, if there is one.
+
+  struct ThreadScope {};
+
+  using Floats = typename VectorOf<float, Lanes>::type;
+  using Words = typename VectorOf<uint32_t, Lanes>::type;
+  using Ints = typename VectorOf<int32_t, Lanes>::type;
+
+  // Where an input is staged among its neighbours.
+  SPRAT_INLINE static int slot(int input) { return input; }
+};
+
+// Multiplies in fp32.
+template <int Lanes, int Registers>
+struct FloatLanes : Vectors<Lanes, Registers> {
+  using Words = typename Vectors<Lanes, Registers>::Words;
+  using Ints = typename Vectors<Lanes, Registers>::Ints;
+  using Sums = typename Vectors<Lanes, Registers>::Floats;
+  using Operand = Sums;
+  using Input = float;
+
+  SPRAT_INLINE static Input stage(float input) { return input; }
+
+  SPRAT_INLINE static Operand operand(auto weights_of_input, int step) {
+    return weights_of_input(step);
+  }
+
+  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
+    return sums + weights * *x;
+  }
+
+  // int4 weights have a decoder in each set of traits, since there it is what limits few tokens.
+  static constexpr float kInt4InputFactor = 1;
+
+  SPRAT_INLINE static Words int4_zeros(Words zeros) { return zeros; }
+
+  SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
+    return __builtin_convertvector(Ints((words >> nibble_bit(step, false) & 15) - zeros), Sums);
+  }
+};
+
+// Multiplies unsigned bytes of weights by signed inputs. Sums may wrap: the true one fits.
+template <int Lanes, int Registers>
+struct IntegerLanes : Vectors<Lanes, Registers> {
+  using Sums = typename Vectors<Lanes, Registers>::Words;
+  using Operand = Sums;
+  using Input = int32_t;
+
+  SPRAT_INLINE static int stage(int8_t input) { return input; }
+
+  SPRAT_INLINE static Operand operand(auto bytes_of_quad, int step) {
+    return bytes_of_quad(step / 4) >> step % 4 * 8 & 255;
+  }
+
+  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
+    return sums + weights * uint32_t(*x);
+  }
+};
+
+}  // namespace sprat::cpu

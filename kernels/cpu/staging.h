@@ -1,0 +1,51 @@
+// Inputs are staged in the workspace as [block of inputs][token][input], a batch of tokens at a
+// time, so that the inner loop reads them at fixed offsets whatever their stride and type.
+#pragma once
+
+#include <type_traits>
+
+#include "numeric/elements.h"
+#include "numeric/floats.h"
+
+namespace sprat::cpu {
+
+constexpr int kBlockInputs = 128;
+constexpr int kBatchTokens = 288;
+constexpr int kTokenPadding = 16;  // A matrix unit reads this many rows, whatever it keeps.
+
+SPRAT_INLINE int64_t staging_bytes(const SpratProblem& problem) {
+  return round_up(at_most(problem.m, kBatchTokens), kTokenPadding) *
+         round_up(problem.weight.k, kBlockInputs) * sizeof(float);
+}
+
+// Returns the sum of the token's inputs, if they are integers.
+template <class Decoder>
+int32_t stage_token(const SpratProblem& problem, int64_t token, typename Decoder::Isa::Input* to,
+                    int64_t block_stride) {
+  using Isa = typename Decoder::Isa;
+  const int element = problem.element, rounded = problem.weight.input_element;
+  const FloatFields fields = fields_of(rounded);
+  const void* x = problem.x;
+  int32_t sum = 0;
+  for (int64_t k = 0; k < problem.weight.k; k += kBlockInputs, to += block_stride) {
+    const int inputs = at_most(problem.weight.k - k, kBlockInputs);
+    const int64_t first = token * problem.x_stride + k;
+    if constexpr (Decoder::kOffset != 0) {
+      const int8_t* codes = static_cast<const int8_t*>(x) + first;
+      for (int i = 0; i < inputs; ++i) to[Isa::slot(i)] = Isa::stage(codes[i]), sum += codes[i];
+    } else if (rounded) {
+      const uint8_t* codes = static_cast<const uint8_t*>(x) + first;
+      for (int i = 0; i < inputs; ++i) {
+        to[i] = Isa::stage(narrow_to_float<float>(uint32_t{codes[i]} << 24, fields));
+      }
+    } else {
+      for (int i = 0; i < inputs; ++i) {
+        to[i] = Isa::stage(load_float(x, element, first + i) * Decoder::kInputFactor);
+      }
+    }
+    for (int i = inputs; i < kBlockInputs; ++i) to[Isa::slot(i)] = 0;
+  }
+  return sum;
+}
+
+}  // namespace sprat::cpu

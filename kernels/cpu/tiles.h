@@ -1,0 +1,105 @@
+// A strip's sums for a batch of tokens, and the multiplies that add a run of inputs to them.
+//
+// A run lies within one group, so its weights are used exactly and its sum is scaled once, in fp32.
+#pragma once
+
+#include "cpu/lanes.h"
+#include "cpu/staging.h"
+
+#define SPRAT_UNROLL _Pragma("GCC unroll 8")
+
+namespace sprat::cpu {
+
+template <class Isa>
+struct StripSums {
+  using Sums = typename Isa::Sums;
+  using Operand = typename Isa::Operand;
+  using Input = typename Isa::Input;
+
+  static constexpr bool kIsFloat = std::is_same_v<Sums, typename Isa::Floats>;
+  static constexpr int kStripVectors = kStripChannels / Isa::kLanes;
+  static constexpr int kRowSteps = kRowInputs / Isa::kOperandDepth;
+  // The sums of a full tile take 3/4 of the registers.
+  static constexpr int kTileTokens = 6;
+  static constexpr int kTileVectors = Isa::kRegisters / 8;
+
+  int tokens;
+  // Of the run.
+  const Input* x;
+  int rows;
+  typename Isa::Floats scales[kStripVectors];
+  Operand panel[kBlockInputs / kRowInputs][kRowSteps][kTileVectors];  // Stays in L1.
+
+  Sums totals[kBatchTokens][kStripVectors];
+
+  // Adds the run to the totals of up to `Tokens` tokens and `Vectors` vectors of channels.
+  template <int Tokens, int Vectors, class Weights>
+  SPRAT_INLINE void add_tile(int count, int token, int vector, Weights weights) {
+    if constexpr (Tokens > 1) {
+      if (count < Tokens) return add_tile<Tokens - 1, Vectors>(count, token, vector, weights);
+    }
+    Sums sums[Tokens][Vectors] = {};
+    const Input* inputs = x + token * kBlockInputs;
+    for (int row = 0, end = rows; row < end; ++row, inputs += kRowInputs) {
+      SPRAT_UNROLL for (int step = 0; step < kRowSteps; ++step) {
+        Operand operands[Vectors];
+        SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = weights(row, step, v);
+        SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
+          const Input* input = inputs + t * kBlockInputs + step * Isa::kOperandDepth;
+          SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) {
+            sums[t][v] = Isa::multiply_add(sums[t][v], operands[v], input);
+            keep_in_order(sums[t][v]);
+          }
+        }
+      }
+    }
+    SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
+      SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) add(token + t, vector + v, sums[t][v]);
+    }
+  }
+
+  // This and the next are not inlined: all decoders share them.
+  __attribute__((noinline)) void add_panel(int first_token, int vector) {
+    for (int token = first_token; token < tokens; token += kTileTokens) {
+      add_tile<kTileTokens, kTileVectors>(
+          tokens - token, token, vector,
+          [&](int row, int step, int v) { return panel[row][step][v]; });
+    }
+  }
+
+  __attribute__((noinline)) void add_panel_on_matrix_unit() {
+    static_assert(kTileVectors == kStripVectors);
+    // The unit reads whole matrices. x is zero past K, but stale memory might hold NaN.
+    const int whole_rows = round_up(rows, Isa::kMatrixInputs / kRowInputs);
+    for (int row = rows; row < whole_rows; ++row) __builtin_memset(panel[row], 0, sizeof panel[0]);
+    // Each matrix of sums is scaled a turn late, while the unit works on the next.
+    constexpr int kRows = Isa::kMatrixTokens, kLineInputs = 64 / sizeof(Input);
+    Sums sums[2][kRows][kStripVectors];
+    const int count = tokens, turns = ceil_div(count, kRows);
+    const Input* inputs = x;
+    for (int turn = 0; turn <= turns; ++turn, inputs += kRows * kBlockInputs) {
+      if (turn < turns) {
+        Isa::multiply_matrices(sums[turn % 2], inputs, panel[0][0], whole_rows * kRowInputs);
+      }
+      if (turn == 0) continue;
+      const int first = (turn - 1) * kRows;
+      for (int t = 0; t < at_most(count - first, kRows); ++t) {
+        SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+          __builtin_prefetch(inputs + (kRows + t) * kBlockInputs + v * kLineInputs % kBlockInputs);
+          add(first + t, v, sums[1 - turn % 2][t][v]);
+        }
+      }
+    }
+  }
+
+ private:
+  SPRAT_INLINE void add(int token, int vector, Sums sums) {
+    if constexpr (kIsFloat) {
+      totals[token][vector] += sums * scales[vector];
+    } else {
+      totals[token][vector] += sums;
+    }
+  }
+};
+
+}  // namespace sprat::cpu

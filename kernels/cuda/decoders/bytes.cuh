@@ -1,0 +1,67 @@
+// Decoders for inputs that were rounded to eight bits or four.
+#pragma once
+
+#include "cuda/decoders/decoder.cuh"
+
+namespace sprat::cuda {
+
+// The words are the operands.
+template <int Weight, int Input = Weight>
+struct Verbatim : DecoderDefaults<Atom<Weight, Input>, bits_of(Weight)> {
+  static bool takes(const Gemm& gemm) {
+    return gemm.element == Weight && gemm.input_element == Input;
+  }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[bits_of(Weight)], int reg) const {
+    return words[reg];
+  }
+};
+
+// A signed nibble at the top of a byte is 16 times its value, with no sign to extend.
+template <int Input>
+struct WidenedInt4 : DecoderDefaults<Atom<SPRAT_INT8>, 4> {
+  static constexpr float kSumFactor = 1.0f / 16;
+
+  static bool takes(const Gemm& gemm) {
+    return gemm.element == SPRAT_INT4 && gemm.input_element == Input && !gemm.layout.groups;
+  }
+
+  SPRAT_DEVICE uint32_t reg(const LaneWords& words, int reg) const {
+    return (reg < 4 ? words[reg] << 4 : words[reg - 4]) & 0xf0f0f0f0;
+  }
+};
+
+template <>
+struct ForInt4Cores<WidenedInt4<SPRAT_INT4>> : std::type_identity<Verbatim<SPRAT_INT4>> {};
+
+// int4 to int8 by a group's scale, two weights a multiply-add, in 16-bit fixed point.
+class TwoLevelInt4 : public DecoderDefaults<Atom<SPRAT_INT8>, 4> {
+ public:
+  static constexpr int kScaleBytes = 1;
+
+  static bool takes(const Gemm& gemm) {
+    return gemm.element == SPRAT_INT4 && gemm.input_element == SPRAT_INT8 && gemm.layout.groups;
+  }
+
+  SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* scales, const uint8_t*) {
+    // A half, to round. The upper weight gets a bit more, which a negative lower one borrows.
+    constexpr uint32_t kHalves = 0x00810080;
+#pragma unroll
+    for (int channel = 0; channel < 2; ++channel) {
+      steps_[channel] = int8_t(scales[channel]) * (256 >> kGroupScaleFractionBits);
+      offsets_[channel] = kHalves - steps_[channel] * (midpoint(4) * 0x10001);
+    }
+  }
+
+  SPRAT_DEVICE uint32_t reg(const LaneWords& words, int reg) const {
+    const uint32_t word = words[reg % 4], mask = reg < 4 ? 0x000f000f : 0x00f000f0;
+    const uint32_t step = steps_[reg % 2] >> (reg < 4 ? 0 : 4), offset = offsets_[reg % 2];
+    return __byte_perm((word & mask) * step + offset, (word >> 8 & mask) * step + offset, 0x7351);
+  }
+
+ private:
+  int32_t steps_[2];
+  uint32_t offsets_[2];
+};
+
+}  // namespace sprat::cuda

@@ -1,0 +1,47 @@
+// A decoder turns a lane's packed words into the A operands of an atom. Each has
+//
+//   takes         whether it is the one for a problem
+//   Atom, kWords  its multiply, and the words that a lane has of a chunk
+//   load_group    reads one group's constants for the lane's two channels, if kScaleBytes is not 0
+//   reg           one register of the chunk's operands, as lane_words.h numbers them
+//   kSumFactor    what the final sums must be multiplied by
+//
+// and may name others to stand in for it: see `ForFewTokens` and `ForInt4Cores`.
+#pragma once
+
+#include "cuda/common/atom.h"
+#include "cuda/common/gemm.h"
+#include "cuda/common/halves.cuh"
+
+namespace sprat::cuda {
+
+template <class AtomType, int Words>
+struct DecoderDefaults {
+  using Atom = AtomType;
+  using LaneWords = uint32_t[Words];
+  static constexpr int kWords = Words;
+  static constexpr int kScaleBytes = 0;
+  static constexpr bool kChannelScales = true;
+  static constexpr bool kScalesSums = false;
+  static constexpr float kSumFactor = 1;
+
+  SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* /*scales*/, const uint8_t* /*zeros*/) {}
+};
+
+template <class Decoder>
+SPRAT_DEVICE void decode(const Decoder& decoder, const typename Decoder::LaneWords& words, int step,
+                         typename Decoder::Atom::Operand& operand) {
+#pragma unroll
+  for (int at = 0; at < 4; ++at) operand[at] = decoder.reg(words, 4 * step + at);
+}
+
+// For a mainloop that can scale each group's sums, which is cheaper with few tokens. If the
+// stand-in has kScalesSums, the sums go through its add_scaled.
+template <class Decoder>
+struct ForFewTokens : std::type_identity<Decoder> {};
+
+// For a GPU whose tensor cores take int4.
+template <class Decoder>
+struct ForInt4Cores : std::type_identity<Decoder> {};
+
+}  // namespace sprat::cuda

@@ -1,0 +1,183 @@
+// Decoders of integer weights with 16-bit group scales, for 16-bit inputs.
+//
+// Codes are read as floats where they lie, in the low byte of each half of a word.
+#pragma once
+
+#include "cuda/decoders/decoder.cuh"
+
+namespace sprat::cuda {
+
+template <class Half, int Bits>
+struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
+  using Pair = typename Half::Pair;
+  static constexpr int kScaleBytes = 2;
+  static constexpr bool kChannelScales = false;
+
+  static bool takes(const Gemm& gemm) {
+    return gemm.element == (Bits == 4 ? SPRAT_INT4 : SPRAT_INT8) &&
+           gemm.input_element == Half::kElement;
+  }
+
+  // A register's two codes, among `Extra` bits. The odd channel's nibbles are left where they are,
+  // 16 times too large, so that a word needs one shift.
+  template <uint32_t Extra>
+  SPRAT_DEVICE static Pair codes(const uint32_t (&words)[Bits], int reg) {
+    const uint32_t word = words[reg * Bits / 16];
+    if constexpr (Bits == 8) {
+      return as_pair<Half>(__byte_perm(word, Extra, reg % 2 ? 0x5351 : 0x5250));
+    }
+    const uint32_t bytes = word >> reg % 4 / 2 * 8;
+    return as_pair<Half>(reg % 2 ? mask_and_set<0x00f000f0, Extra>(bytes)
+                                 : mask_and_set<0x000f000f, Extra>(bytes));
+  }
+
+  SPRAT_DEVICE static Pair load_scale_pair(const Gemm& gemm, const uint8_t* scales) {
+    using Other = typename Half::Other;
+    const uint32_t bits = *reinterpret_cast<const uint32_t*>(scales);
+    return as_pair<Half>(
+        gemm.foreign_scales ? pair_bits(Half::round(Other::widen(as_pair<Other>(bits)))) : bits);
+  }
+
+  SPRAT_DEVICE static Pair of_channel(Pair pair, int reg) {
+    return reg % 2 ? Half::both_high(pair) : Half::both_low(pair);
+  }
+};
+
+// code - zero, exactly.
+//
+// A code is put under a power of two at which its lowest bit is worth one. bf16 has room for that
+// only under a low nibble. A high nibble or a byte reaches into its exponent, which is linear only
+// at the very bottom of the range; times 2^127, that is a quarter or a 64th of the code.
+template <class Half, int Bits>
+class IntegerDifferences : public GroupedIntegers<Half, Bits> {
+  using Base = GroupedIntegers<Half, Bits>;
+
+ protected:
+  using Pair = typename Half::Pair;
+
+  SPRAT_DEVICE Pair difference(const uint32_t (&words)[Bits], int reg) const {
+    return reg % 2 ? subtract<kOddBase>(words, reg, odd_offset_)
+                   : subtract<kEvenBase>(words, reg, even_offset_);
+  }
+
+  SPRAT_DEVICE void load_zeros(const Gemm& gemm, const uint8_t* zeros) {
+    const uint32_t bytes =
+        gemm.zero_point ? *reinterpret_cast<const uint16_t*>(zeros) : midpoint(Bits) * 0x101;
+    even_offset_ = offset<kEvenBase>(bytes, 0x5050);
+    odd_offset_ = offset<kOddBase>(bytes << (8 - Bits), 0x5151);
+  }
+
+  // The scales that make up for that quarter or 64th.
+  SPRAT_DEVICE static Pair load_scales(const Gemm& gemm, const uint8_t* scales) {
+    constexpr uint32_t kBf16OneAndFour = 0x40803f80, kBf16SixtyFours = 0x42804280;
+    const Pair pair = Base::load_scale_pair(gemm, scales);
+    if constexpr (Half::kIsBf16) {
+      return __hmul2(pair, as_pair<Half>(Bits == 4 ? kBf16OneAndFour : kBf16SixtyFours));
+    } else {
+      return pair;
+    }
+  }
+
+ private:
+  // 1024 and 64 in fp16; 128 in bf16, or 0 for the bottom of the range.
+  static constexpr uint32_t kEvenBase = !Half::kIsBf16 ? 0x64006400 : Bits == 4 ? 0x43004300 : 0;
+  static constexpr uint32_t kOddBase = Half::kIsBf16 ? 0 : Bits == 4 ? 0x54005400 : 0x64006400;
+  static constexpr uint32_t kSigns = 0x80008000, kBf16TwoTo127 = 0x7f007f00;
+
+  template <uint32_t Power>
+  SPRAT_DEVICE static Pair subtract(const uint32_t (&words)[Bits], int reg, Pair offset) {
+    const Pair codes = Base::template codes<Power>(words, reg);
+    return Power ? __hadd2(codes, offset) : __hfma2(codes, as_pair<Half>(kBf16TwoTo127), offset);
+  }
+
+  template <uint32_t Power>
+  SPRAT_DEVICE static Pair offset(uint32_t zeros, uint32_t selector) {
+    const Pair negated = as_pair<Half>(__byte_perm(zeros, Power | kSigns, selector));
+    return Power ? negated : __hmul2(negated, as_pair<Half>(kBf16TwoTo127));
+  }
+
+  Pair even_offset_, odd_offset_;
+};
+
+// For any zero point and either type: the difference times the scale, rounded once.
+template <class Half, int Bits>
+class IntegerDecoder : public IntegerDifferences<Half, Bits> {
+ public:
+  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t* zeros) {
+    this->load_zeros(gemm, zeros);
+    scales_ = this->load_scales(gemm, scales);
+  }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[Bits], int reg) const {
+    return pair_bits(__hmul2(this->difference(words, reg), this->of_channel(scales_, reg)));
+  }
+
+ private:
+  typename Half::Pair scales_;
+};
+
+// The same, with the weights left unscaled.
+template <class Half, int Bits>
+class IntegerSumScaler : public IntegerDifferences<Half, Bits> {
+ public:
+  static constexpr bool kScalesSums = true;
+
+  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t* zeros) {
+    this->load_zeros(gemm, zeros);
+    scales_ = Half::widen(this->load_scales(gemm, scales));
+  }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[Bits], int reg) const {
+    return pair_bits(this->difference(words, reg));
+  }
+
+  template <int Sums>
+  SPRAT_DEVICE void add_scaled(float (&totals)[Sums], const float (&group)[Sums]) const {
+#pragma unroll
+    for (int at = 0; at < Sums; ++at) {
+      totals[at] += group[at] * (at % 4 < 2 ? scales_.x : scales_.y);
+    }
+  }
+
+ private:
+  float2 scales_;
+};
+
+template <class Half, int Bits>
+struct ForFewTokens<IntegerDecoder<Half, Bits>> : std::type_identity<IntegerSumScaler<Half, Bits>> {
+};
+
+// For bf16 without zero points: a single multiply-add.
+//
+// A bare code is the subnormal code * 2^-133, or 2^-129 if a high nibble, and midpoint * scale is
+// exact, so the result is still rounded once. No bf16 can undo so small a factor, so weights come
+// out 2^32 too small. That is why a scale must be below 2^26.
+template <int Bits,
+          class Half = Bf16>  // A parameter, because 7.5 does not declare the instruction.
+class SymmetricDecoder : public GroupedIntegers<Half, Bits> {
+  using Base = GroupedIntegers<Half, Bits>;
+  static_assert(Half::kIsBf16);
+
+ public:
+  static constexpr float kSumFactor = 0x1p32f;
+
+  static bool takes(const Gemm& gemm) { return Base::takes(gemm) && !gemm.zero_point; }
+
+  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t*) {
+    constexpr uint32_t kSteps = Half::power_of_two(101) | Half::power_of_two(93 + Bits) << 16;
+    constexpr uint32_t kOffsets = (Half::power_of_two(Bits - 33) | 0x8000) * 0x10001;
+    const auto pair = Base::load_scale_pair(gemm, scales);
+    scales_ = __hmul2(pair, as_pair<Half>(kSteps));
+    offsets_ = __hmul2(pair, as_pair<Half>(kOffsets));
+  }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[Bits], int reg) const {
+    return pair_bits(__hfma2(Base::template codes<0>(words, reg), Base::of_channel(scales_, reg),
+                             Base::of_channel(offsets_, reg)));
+  }
+
+ private:
+  typename Half::Pair scales_, offsets_;
+};
+
+}  // namespace sprat::cuda

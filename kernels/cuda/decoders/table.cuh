@@ -1,0 +1,55 @@
+// The decoders that each CUDA back end has kernels for.
+#pragma once
+
+#include <tuple>
+
+#include "abi/table.h"
+#include "cuda/decoders/bytes.cuh"
+#include "cuda/decoders/floats.cuh"
+#include "cuda/decoders/integers.cuh"
+
+namespace sprat::cuda {
+
+// A problem goes to the first that takes it.
+using Decoders = std::tuple<
+    // clang-format off
+    SymmetricDecoder<4>, IntegerDecoder<Bf16, 4>, IntegerDecoder<Fp16, 4>,
+    SymmetricDecoder<8>, IntegerDecoder<Bf16, 8>, IntegerDecoder<Fp16, 8>,
+    FloatDecoder<Bf16, SPRAT_E3M2>, FloatDecoder<Fp16, SPRAT_E3M2>,
+    FloatDecoder<Bf16, SPRAT_E2M3>, FloatDecoder<Fp16, SPRAT_E2M3>,
+    FloatDecoder<Bf16, SPRAT_E2M2>, FloatDecoder<Fp16, SPRAT_E2M2>,
+    FloatDecoder<Bf16, SPRAT_E3M1>, FloatDecoder<Fp16, SPRAT_E3M1>,
+    TwoLevelInt4, WidenedInt4<SPRAT_INT8>, WidenedInt4<SPRAT_INT4>, Verbatim<SPRAT_INT8>,
+    Verbatim<SPRAT_E4M3, SPRAT_E4M3>, Verbatim<SPRAT_E4M3, SPRAT_E5M2>,
+    Verbatim<SPRAT_E5M2, SPRAT_E4M3>, Verbatim<SPRAT_E5M2, SPRAT_E5M2>
+    // clang-format on
+    >;
+
+// Kernels are compiled in parts, side by side: a back end's kernels.cu defines this, once for each
+// SPRAT_PART, for every SPRAT_PARTS-th decoder.
+template <int Part, class Plan>
+void launch_part(int decoder, const Gemm& gemm, const Plan& plan, void* workspace,
+                 const SpratContext& context);
+
+// Calls `visit` with the type of this decoder, which must be one of this part's.
+template <int Part, class Visit>
+void with_decoder(int decoder, Visit visit) {
+  if constexpr (Part < std::tuple_size_v<Decoders>) {
+    if (decoder != Part) return with_decoder<Part + SPRAT_PARTS>(decoder, visit);
+    visit(std::type_identity<std::tuple_element_t<Part, Decoders>>{});
+  }
+}
+
+template <class Plan, int Decoder = 0>
+void launch_decoder(const Gemm& gemm, const Plan& plan, void* workspace,
+                    const SpratContext& context) {
+  if constexpr (Decoder == std::tuple_size_v<Decoders>) {
+    require(false, "it has no kernel for this format");
+  } else if (std::tuple_element_t<Decoder, Decoders>::takes(gemm)) {
+    launch_part<Decoder % SPRAT_PARTS>(Decoder, gemm, plan, workspace, context);
+  } else {
+    launch_decoder<Plan, Decoder + 1>(gemm, plan, workspace, context);
+  }
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,100 @@
+// Facts about the narrow number types, and their conversion to and from fp32.
+#pragma once
+
+#include "abi/sprat.h"
+#include "numeric/basics.h"
+
+namespace sprat {
+
+SPRAT_INLINE constexpr bool is_integer(int element) {
+  return element == SPRAT_INT4 || element == SPRAT_INT8;
+}
+SPRAT_INLINE constexpr bool is_half(int element) {
+  return element == SPRAT_FP16 || element == SPRAT_BF16;
+}
+SPRAT_INLINE constexpr bool is_fp8(int element) {
+  return element == SPRAT_E4M3 || element == SPRAT_E5M2;
+}
+
+// A sign, then these.
+struct FloatFields {
+  int exponent, mantissa;
+
+  SPRAT_INLINE constexpr int bias() const { return (1 << (exponent - 1)) - 1; }
+};
+
+// Zeros for what is not a float.
+SPRAT_INLINE constexpr FloatFields fields_of(int element) {
+  switch (element) {
+    case SPRAT_FP32:
+      return {8, 23};
+    case SPRAT_FP16:
+      return {5, 10};
+    case SPRAT_BF16:
+      return {8, 7};
+    case SPRAT_E4M3:
+      return {4, 3};
+    case SPRAT_E5M2:
+      return {5, 2};
+    case SPRAT_E3M2:
+      return {3, 2};
+    case SPRAT_E2M3:
+      return {2, 3};
+    case SPRAT_E2M2:
+      return {2, 2};
+    case SPRAT_E3M1:
+      return {3, 1};
+    default:
+      return {0, 0};
+  }
+}
+
+SPRAT_INLINE constexpr int bits_of(int element) {
+  if (element == SPRAT_NONE) return 0;
+  if (is_integer(element)) return element == SPRAT_INT4 ? 4 : 8;
+  return 1 + fields_of(element).exponent + fields_of(element).mantissa;
+}
+
+// The code of an integer weight that means zero, unless a zero point says otherwise.
+SPRAT_INLINE constexpr uint32_t midpoint(int bits) { return 1u << (bits - 1); }
+
+// Decodes a finite narrow float whose sign is bit 31 of `word`; bits below it are ignored. `Words`
+// and `Floats` are scalars or vectors. No fp32 subnormal arises, which a CPU would be slow on.
+template <class Floats, class Words>
+SPRAT_INLINE Floats narrow_to_float(Words word, FloatFields fields) {
+  const uint32_t mask = ((1u << (fields.exponent + fields.mantissa)) - 1) << (23 - fields.mantissa);
+  const uint32_t rebias = uint32_t(127 - fields.bias()) << 23;
+  const Floats normal = bits_as<Floats>((word >> (8 - fields.exponent) & mask) + rebias);
+  // Less than `normal` exactly when the exponent's field is zero.
+  const Floats subnormal = 2 * normal - bits_as<float>(rebias + (1 << 23));
+  const Words magnitude = bits_as<Words>(subnormal < normal ? subnormal : normal);
+  return bits_as<Floats>(magnitude | (word & 0x80000000));
+}
+
+// To nearest, ties to even, in the low byte. Floats next to the constant are whole numbers. The
+// addition must not be fused with a multiply before it, which would round once where we round
+// twice.
+SPRAT_INLINE uint32_t float_to_int8(float value) {
+#ifdef __CUDA_ARCH__
+  return __float_as_uint(__fadd_rn(value, 0x1.8p23f));
+#else
+  return bits_as<uint32_t>(value + 0x1.8p23f);
+#endif
+}
+
+// To nearest, ties to even, for a value that rounds to a finite code.
+SPRAT_INLINE uint32_t float_to_narrow(float value, FloatFields fields) {
+  const int dropped = 23 - fields.mantissa;
+  const uint32_t rebias = uint32_t(127 - fields.bias()) << 23;
+  const uint32_t sign = bits_as<uint32_t>(value) >> 31 << (fields.exponent + fields.mantissa);
+  const uint32_t magnitude = bits_as<uint32_t>(value) & 0x7fffffff;
+  // Floats next to this one are spaced as the subnormals are, so an addition does the rounding.
+  const uint32_t spacer = rebias + ((dropped + 1) << 23);
+  const uint32_t subnormal =
+      bits_as<uint32_t>(bits_as<float>(magnitude) + bits_as<float>(spacer)) - spacer;
+  const uint32_t half = (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
+  const uint32_t normal = (magnitude - rebias + half) >> dropped;
+  return sign | (magnitude < rebias + (1 << 23) ? subnormal : normal);
+}
+
+}  // namespace sprat

@@ -1,0 +1,26 @@
+// The scale that a token's activations are rounded against, on every back end.
+#pragma once
+
+#include "numeric/elements.h"
+
+namespace sprat {
+
+struct TokenScale {
+  float scale;    // NaN for a token that holds NaN or infinity, whose codes are then all zero.
+  float inverse;  // Activations are multiplied by this, and rounded.
+
+  // `largest` is the bits of the token's largest magnitude. As integers, those rank NaN highest.
+  SPRAT_INLINE TokenScale(uint32_t largest, int element) {
+    const float top = element == SPRAT_INT4   ? 7
+                      : element == SPRAT_INT8 ? 127
+                      : element == SPRAT_E4M3 ? 448
+                                              : 57344;
+    scale = largest < 0x7f800000 ? at_least(bits_as<float>(largest) / top, 0x1p-126f)
+                                 : bits_as<float>(0x7fc00000);
+    inverse = 1 / scale;
+  }
+
+  SPRAT_INLINE bool is_finite() const { return scale == scale; }
+};
+
+}  // namespace sprat

@@ -1,0 +1,82 @@
+"""A format with all of its options settled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sprat.formats.elements import Element, element_named
+from sprat.formats.table import FORMATS, format_named
+
+GroupSize = int | Literal["auto"] | None
+
+
+@dataclass(frozen=True)
+class Scheme:
+    format: str
+    element: Element
+    input_element: Element
+    group_size: int | None
+    zero_point: bool
+
+    @staticmethod
+    def of(
+        format: str,
+        *,
+        group_size: GroupSize = "auto",
+        zero_point: bool | None = None,
+        element: str | None = None,
+        input_element: str | None = None,
+    ) -> Scheme:
+        """From a user's options. Raises if the format does not have them."""
+        row = format_named(format)
+        size = row.group_sizes[0] if group_size == "auto" else group_size
+        if size not in row.group_sizes or isinstance(size, float):
+            sizes = sorted(row.group_sizes, key=lambda size: size or float("inf"))
+            raise ValueError(
+                f"group_size of {format} must be one of {sizes}, where None is one scale a "
+                f"channel; got {size!r}"
+            )
+        if zero_point is None:
+            zero_point = row.zero_points[0]
+        if not isinstance(zero_point, bool):
+            raise TypeError(f"zero_point must be True or False; got {zero_point!r}")
+        if zero_point not in row.zero_points:
+            raise ValueError(f"{format} has no zero points")
+        if input_element is not None and Element.NONE in row.input_elements:
+            raise ValueError(f"{format} does not round its inputs, so it takes no input_element")
+        return Scheme(
+            format,
+            _chosen(element, row.elements, f"element of {format}"),
+            _chosen(input_element, row.input_elements, f"input_element of {format}"),
+            size,
+            zero_point,
+        )
+
+    def options(self) -> dict[str, Any]:
+        """The arguments of `of` that give this scheme. An element with no choice is left out."""
+        row = FORMATS[self.format]
+        options = {
+            "format": self.format,
+            "group_size": self.group_size,
+            "zero_point": self.zero_point,
+        }
+        if len(row.elements) > 1:
+            options["element"] = self.element.label
+        if len(row.input_elements) > 1:
+            options["input_element"] = self.input_element.label
+        return options
+
+    @property
+    def has_float_groups(self) -> bool:
+        """Whether groups have 16-bit scales. If not, each channel has an fp32 one."""
+        return self.element.is_integral and self.input_element == Element.NONE
+
+    @property
+    def is_two_level(self) -> bool:
+        """Whether groups have small integer scales, under their channel's."""
+        return self.group_size is not None and not self.has_float_groups
+
+
+def _chosen(label: str | None, choices: tuple[Element, ...], option: str) -> Element:
+    return choices[0] if label is None else element_named(label, choices, option)

@@ -1,0 +1,33 @@
+"""The operators' outputs without their values, for the meta device and for tracing."""
+
+import torch
+
+from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES, Element
+
+
+def linear_output(
+    x: torch.Tensor,
+    packed: torch.Tensor,
+    bias: torch.Tensor | None,
+    backend: str,
+    spec: list[int],
+    activation: int,
+    token_scales: torch.Tensor | None = None,
+    output: int = 0,
+    forced: str = "",
+) -> torch.Tensor:
+    dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
+    return x.new_empty((*x.shape[:-1], spec[0]), dtype=dtype)
+
+
+def rounded_output(
+    x: torch.Tensor, backend: str, element: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values = x.new_empty(x.shape, dtype=TOKEN_DTYPES[Element(element)])
+    return values, x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+
+
+def dequantized_output(
+    packed: torch.Tensor, home: str, spec: list[int], dtype: torch.dtype
+) -> torch.Tensor:
+    return packed.new_empty(spec[:2], dtype=dtype)

@@ -1,0 +1,52 @@
+"""Every code of every decoder, in every place that a layout has for it."""
+
+import pytest
+import torch
+
+import sprat
+from sprat.formats.elements import TOKEN_DTYPES
+from sprat.formats.scheme import Scheme
+from sprat.formats.stored import SCALES, ZEROS, WeightSpec
+from sprat.formats.weights import quantize_weight
+from support import FP8, Case, finite_codes, stored_weight
+
+
+def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme):
+    codes = finite_codes(scheme.element).to(target.device)
+    n, k = 16 * max(len(codes), 32), max(len(codes), 64)
+    scale_dtype = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
+    with target.device:
+        # Each place among 16 channels and 64 inputs gets every code, and so does each channel.
+        channel = torch.arange(n)[:, None]
+        chosen = codes[(channel // 16 + channel % 16 * 3 + torch.arange(k)) % len(codes)]
+        stored = stored_weight(WeightSpec.of(scheme, n, k, scale_dtype), chosen)
+        if scheme.zero_point:
+            stored.tensors[ZEROS][:] = channel // 2 % len(codes)
+        if scheme.is_two_level:
+            stored.tensors[SCALES][:] = channel // 2 % 255 - 127
+        if scheme.has_float_groups:
+            stored.tensors[SCALES].mul_(2.0 ** torch.randint(-12, 12, (n, 1)))
+        identity = torch.eye(k, dtype=target.dtype)
+    case = Case.of(stored, target.dtype)
+    expected = case.expected(identity)
+    for tokens in (k, 32, 2):
+        found = torch.cat([case.layer(rows) for rows in identity.split(tokens)])
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("element", TOKEN_DTYPES, ids=lambda element: element.label)
+def test_every_activation_code(target, element):
+    options = {"input_element": element.label} if element in FP8 else {}
+    scheme = Scheme.of("fp8" if options else f"w{element.bits}a{element.bits}", **options)
+    codes = finite_codes(element)
+    codes = codes if element in FP8 else codes - (1 << element.bits - 1)
+    rows = codes[(torch.arange(len(codes))[:, None] + torch.arange(64)) % len(codes)]
+    values = rows.to(target.device).view(TOKEN_DTYPES[element])
+    stored = quantize_weight(torch.eye(64, device=target.device), WeightSpec.of(scheme, 64, 64))
+    layer = sprat.Linear(stored, None, target.dtype)
+    scales = torch.full((len(values), 1), 0.5, device=target.device)
+    for tokens in (len(values), 2):
+        parts = zip(values.split(tokens), scales.split(tokens), strict=True)
+        inputs = (sprat.ops.QuantizedActivations(*part, element.label) for part in parts)
+        found = torch.cat([sprat.ops.linear(x, layer) for x in inputs])
+        torch.testing.assert_close(found, (values.float() / 2).to(target.dtype), rtol=2e-7, atol=0)
