@@ -50,6 +50,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("scheme", schemes, ids=scheme_id)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if "2:4 sparsity needs compute capability 8.0" in str(error) and "7.5" in str(
+            sprat.backends()
+        ):
+            pytest.skip("7.5 has no sparse tensor cores")
+        raise
+
+
 def forced_target(request):
     name, dtype = request.param
     status = next(status for status in sprat.backends() if status.name == name)

@@ -10,12 +10,20 @@ from pathlib import Path
 import torch
 
 import sprat
-from sprat.formats import floats
+from sprat.formats import floats, sparsity
 from sprat.formats.bits import pack_bits
-from sprat.formats.elements import TOKEN_DTYPES, Element
+from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import CHANNEL_SCALES, CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.stored import (
+    CHANNEL_SCALES,
+    CODES,
+    POSITIONS,
+    SCALES,
+    ZEROS,
+    StoredWeight,
+    WeightSpec,
+)
 from sprat.formats.table import FORMATS
 from sprat.formats.weights import dequantize_weight
 
@@ -95,12 +103,12 @@ class Case:
         """Each output may be off by its own rounding, and by errors in each of its products.
 
         Those are independent, so they add in quadrature; 4 is over 6 deviations. They come from
-        rounding grouped weights to x's type, from Hopper's short FP8 sums, or else from fp32.
+        rounding weights to x's type, from Hopper's short FP8 sums, or else from fp32.
         """
         y, exact = run_poisoned(self.layer, x), self.expected(x.float())
         scheme = self.stored.spec.scheme
-        of_product = ROUNDING[x.dtype if scheme.has_float_groups else torch.float32]
-        if x.is_cuda and not scheme.has_float_groups and not scheme.element.is_integral:
+        of_product = ROUNDING[torch.float32 if scheme.has_channel_scales else x.dtype]
+        if x.is_cuda and scheme.has_channel_scales and not scheme.element.is_integral:
             # Tensor cores truncate where a CPU rounds, so their sums drift further.
             of_product = 2.0**-8 if scheme.element in FP8 else 2.0**-14
         spread = (x.float().square() @ dequantize_weight(self.stored).square().T).sqrt()
@@ -126,7 +134,10 @@ def make_case(target, scheme, n, k, *, bias=True, activation=None, scale_dtype=N
 
 
 def _random_codes(spec, exact):
-    element, shape = spec.scheme.element, (spec.out_features, spec.in_features)
+    element, shape = spec.scheme.element, (spec.out_features, spec.row_codes)
+    if element.bits == 16:
+        values = torch.randint(-64, 65, shape) / 256 if exact else torch.randn(shape) / 8
+        return values.to(FLOAT_DTYPES[element]).view(torch.int16)
     if element not in FP8:
         return torch.randint(1 << element.bits, shape, dtype=torch.uint8)
     # FP8's codes span too much to be drawn evenly.
@@ -136,9 +147,14 @@ def _random_codes(spec, exact):
 
 
 def stored_weight(spec, codes, exact=False):
-    """These codes, with random scales that make weights of about 0.1."""
+    """These codes, with random positions, and scales that make weights of about 0.1."""
     scheme, parts = spec.scheme, spec.parts()
     tensors = {CODES: pack_bits(codes, scheme.element.bits).reshape(parts[CODES].shape)}
+    if scheme.is_sparse:
+        kept = sparsity.top_two(torch.rand(spec.out_features, spec.row_codes // 2, 4))
+        tensors[POSITIONS] = sparsity.pack_positions(kept)
+    if scheme.element.bits == 16:
+        return StoredWeight(spec, tensors)
     name = SCALES if scheme.has_float_groups else CHANNEL_SCALES
     shape, dtype = parts[name]
     sizes = 2.0 ** torch.randint(-6, -3, shape) if exact else 0.002 + 0.02 * torch.rand(shape)
@@ -158,6 +174,9 @@ def repeated(stored, times):
 
 
 def finite_codes(element):
+    if element.bits == 16:
+        codes = torch.arange(1 << 16).short()
+        return codes[codes.view(FLOAT_DTYPES[element]).isfinite()]
     codes = torch.arange(1 << element.bits).to(torch.uint8)
     return codes[codes.view(TOKEN_DTYPES[element]).float().isfinite()] if element in FP8 else codes
 
@@ -174,6 +193,12 @@ def run_poisoned(layer, x):
     """Leaves NaN in the memory that the output is about to get, so that a gap in it shows."""
     x.new_full((*x.shape[:-1], layer.out_features), torch.nan)
     return layer(x)
+
+
+def options_of(scheme):
+    """For `from_linear` and `quantize`, on a weight that may be dense."""
+    scheme = Scheme.of(scheme) if isinstance(scheme, str) else scheme
+    return scheme.options() | {"prune": "magnitude" if scheme.is_sparse else None}
 
 
 def float_layer(weight, bias=None):

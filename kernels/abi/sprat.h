@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 2
+#define SPRAT_ABI_VERSION 3
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
 enum SpratElement {
@@ -52,6 +52,7 @@ typedef struct SpratStored {
   void* scales;
   void* zeros;
   void* channel_scales;
+  void* positions;
 } SpratStored;
 
 // activation(sum * token scale * the weight's channel scale + bias)
@@ -60,6 +61,9 @@ typedef struct SpratEpilogue {
   const void* bias;           // [n], or null.
   int32_t bias_element;
   int32_t activation;
+  // For pruned activations, which are the problem's sparse FP8 "weight", with the layer's own as x:
+  // y is then [n, m], and the bias is [m] in fp32.
+  int32_t transposed;
 } SpratEpilogue;
 
 // y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
@@ -87,6 +91,14 @@ typedef struct SpratRounding {
   float* scales;
 } SpratRounding;
 
+// The same to FP8, keeping two of every four. The result is a packed sparse weight of m channels,
+// at `codes`; `scales` is not used.
+typedef struct SpratPruning {
+  SpratRounding rounding;
+  int32_t by_magnitude;  // Or else by value.
+  int32_t relu2;         // Applied first.
+} SpratPruning;
+
 typedef void (*SpratRangeTask)(int64_t begin, int64_t end, void* closure);
 
 // Where to run: a device and stream for a GPU, the host's thread pool for the CPU.
@@ -107,6 +119,7 @@ typedef struct SpratBackend {
   // Fails if the back end cannot run on this device; else names the code that would run.
   SpratError (*probe)(int32_t device, const char** kernel);
   SpratError (*round_tokens)(const SpratRounding* rounding, const SpratContext* context);
+  SpratError (*prune_tokens)(const SpratPruning* pruning, const SpratContext* context);
   // The functions below are called only for weights that this accepts.
   SpratError (*supports)(const SpratWeight* weight, int32_t element, int32_t device);
 

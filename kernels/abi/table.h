@@ -40,6 +40,9 @@ constexpr SpratBackend table_of() {
       [](const SpratRounding* rounding, const SpratContext* where) {
         return guarded([&] { Backend::round_tokens(*rounding, *where); });
       },
+      [](const SpratPruning* pruning, const SpratContext* where) {
+        return guarded([&] { Backend::prune_tokens(*pruning, *where); });
+      },
       [](const SpratWeight* weight, int32_t element, int32_t device) {
         return guarded([&] { Backend::check_support(*weight, element, device); });
       },

@@ -3,6 +3,7 @@
 
 #include "binding/registry.h"
 #include "binding/tensors.h"
+#include "numeric/pruning.h"
 #include "numeric/stored.h"
 
 namespace sprat {
@@ -26,6 +27,11 @@ std::tuple<bool, std::string> probe(std::string name, int64_t device) {
 std::string refusal(std::string name, Fields fields, int64_t element, int64_t device) {
   const SpratWeight weight = weight_from(fields);
   return text_of(loaded_backend(name).supports(&weight, element, device));
+}
+
+int64_t packed_bytes(std::string name, Fields fields) {
+  const SpratWeight weight = weight_from(fields);
+  return loaded_backend(name).packed_bytes(&weight);
 }
 
 void* checked_bytes(const Tensor& tensor, int64_t bytes, const Tensor& neighbour,
@@ -55,7 +61,8 @@ SpratStored stored_from(const SpratWeight& weight, const std::vector<Tensor>& pa
   return {next(weight.n * stored_row_bytes(weight), "the codes"),
           next(groups * bits_of(weight.scale_element) / 8, "the scales"),
           next(groups * weight.zero_point, "the zero points"),
-          next(has_channel_scales(weight) * weight.n * sizeof(float), "the channel scales")};
+          next(has_channel_scales(weight) * weight.n * sizeof(float), "the channel scales"),
+          next(weight.n * position_row_bytes(weight), "the positions")};
 }
 
 Tensor pack(std::vector<Tensor> parts, std::string name, Fields fields) {
@@ -103,6 +110,20 @@ std::tuple<Tensor, Tensor> round_tokens(Tensor x, std::string name, int64_t elem
   return {codes, scales};
 }
 
+Tensor prune_tokens(Tensor x, std::string name, int64_t element, bool by_magnitude, bool relu2) {
+  const SpratBackend& backend = loaded_backend(name);
+  check(x.dim() > 0 && x.sizes().back() > 0 && is_fp8(element),
+        "only tokens of some inputs can be pruned, to FP8");
+  const DeviceScope scope(x, backend);
+  SpratPruning job{rounding_of(x, element), by_magnitude, relu2};
+  const SpratWeight weight = pruned_as_weight(job.rounding);
+  check_backend(backend.supports(&weight, job.rounding.x_element, scope.context()->device));
+  Tensor packed = allocate_beside(x, {backend.packed_bytes(&weight)}, aoti_torch_dtype_uint8());
+  job.rounding.codes = packed.data_ptr();
+  if (weight.n > 0) check_backend(backend.prune_tokens(&job, scope.context()));
+  return packed;
+}
+
 // Rounds x for a format that needs it, into one allocation that the problem then reads.
 Tensor round_input(Tensor& x, const SpratBackend& backend, const DeviceScope& scope,
                    SpratProblem& problem) {
@@ -116,9 +137,10 @@ Tensor round_input(Tensor& x, const SpratBackend& backend, const DeviceScope& sc
   return room;
 }
 
-// With `token_scales`, x is already rounded, and y is of the element `output`.
+// With `token_scales`, x is already rounded, and y is of the element `output`. For `transposed`,
+// see SpratEpilogue.
 Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Fields fields,
-              int64_t activation, MaybeTensor token_scales, int64_t output) {
+              int64_t activation, MaybeTensor token_scales, int64_t output, bool transposed) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};
   const SpratWeight& weight = problem.weight = weight_from(fields);
@@ -130,10 +152,14 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
   problem.element = token_scales ? output : int64_t{float_element(x, "the input")};
   check_backend(backend.supports(&weight, problem.element, scope.context()->device));
   SpratEpilogue& epilogue = problem.epilogue;
-  epilogue.activation = activation;
+  epilogue.activation = activation, epilogue.transposed = transposed;
+  check(!transposed ||
+            (weight.sparse && is_fp8(weight.element) && (!bias || holds(*bias, SPRAT_FP32))),
+        "only a sparse FP8 product, with a float32 bias, can be transposed");
   if (bias) {
     if (!bias->is_contiguous()) bias = torch::stable::contiguous(*bias);
-    epilogue.bias = checked_bytes(*bias, weight.n * bias->element_size(), x, "the bias");
+    epilogue.bias = checked_bytes(*bias, (transposed ? problem.m : weight.n) * bias->element_size(),
+                                  x, "the bias");
     epilogue.bias_element = float_element(*bias, "the bias");
   }
   if (token_scales) {
@@ -144,7 +170,8 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
         static_cast<float*>(checked_bytes(*token_scales, 4 * problem.m, x, "the scales"));
   }
 
-  Tensor y = allocate_beside(x, sizes_ending_in(x, weight.n), dtype_of(problem.element));
+  const Fields sizes = transposed ? Fields{weight.n, problem.m} : sizes_ending_in(x, weight.n);
+  Tensor y = allocate_beside(x, sizes, dtype_of(problem.element));
   if (problem.m == 0) return y;
   problem.y = y.data_ptr();
   MaybeTensor rounded;
@@ -168,6 +195,7 @@ void implement_tensor_operators(torch::stable::detail::StableLibrary& library) {
   library.impl("pack", TORCH_BOX(&pack));
   library.impl("unpack", TORCH_BOX(&unpack));
   library.impl("round_tokens", TORCH_BOX(&round_tokens));
+  library.impl("prune_tokens", TORCH_BOX(&prune_tokens));
   library.impl("linear", TORCH_BOX(&linear));
 }
 
@@ -178,18 +206,22 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def("layout(str backend) -> str");
   library.def("probe(str backend, int device) -> (bool, str)");
   library.def("refusal(str backend, int[] spec, int element, int device) -> str");
+  library.def("packed_bytes(str backend, int[] spec) -> int");
   library.def("pack(Tensor[] parts, str backend, int[] spec) -> Tensor");
   library.def("unpack(Tensor packed, Tensor(a!)[] parts, str backend, int[] spec) -> ()");
   library.def("round_tokens(Tensor x, str backend, int element) -> (Tensor, Tensor)");
   library.def(
+      "prune_tokens(Tensor x, str backend, int element, bool by_magnitude, bool relu2) -> Tensor");
+  library.def(
       "linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec, int activation, "
-      "Tensor? token_scales=None, int output=0) -> Tensor");
+      "Tensor? token_scales=None, int output=0, bool transposed=False) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CompositeExplicitAutograd, library) {
   library.impl("load", TORCH_BOX(&load));
   library.impl("layout", TORCH_BOX(&layout));
   library.impl("probe", TORCH_BOX(&probe));
+  library.impl("packed_bytes", TORCH_BOX(&packed_bytes));
   library.impl("refusal", TORCH_BOX(&refusal));
 }
 

@@ -1,6 +1,6 @@
 sprat_add_backend(cpu backend.cpp layout.cpp portable.cpp)
 target_compile_options(sprat_cpu PRIVATE -O3 -ffp-contract=fast -fno-trapping-math)
-# The quantizer is in this file, and must round as the reference does.
+# The quantizers are in this file, and must round as the reference does.
 set_source_files_properties(backend.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -7,6 +7,7 @@
 #include "abi/table.h"
 #include "cpu/layout.h"
 #include "cpu/paths.h"
+#include "cpu/prune_tokens.h"
 #include "cpu/round_tokens.h"
 #include "cpu/staging.h"
 
@@ -72,6 +73,7 @@ struct Backend {
   static std::string probe(int) { return chosen_path().name; }
 
   static constexpr auto round_tokens = cpu::round_tokens;
+  static constexpr auto prune_tokens = cpu::prune_tokens;
 
   static void check_support(const SpratWeight& weight, int, int) {
     require(is_known_format(weight), "it has no kernel for this format");
@@ -88,9 +90,9 @@ struct Backend {
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Path& path = chosen_path();
     const int input = problem.weight.input_element;
-    Gemm* const gemm = is_integer(input)                                ? path.integers
-                       : is_fp8(input) || problem.element == SPRAT_BF16 ? path.bf16
-                                                                        : path.floats;
+    const bool fits_bf16 =
+        is_fp8(input) || (problem.element == SPRAT_BF16 && problem.weight.element != SPRAT_FP16);
+    Gemm* const gemm = is_integer(input) ? path.integers : fits_bf16 ? path.bf16 : path.floats;
     gemm(problem, workspace, context);
   }
 };

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "cpu/decoders.h"
+#include "cpu/output.h"
 #include "cpu/parallel.h"
 #include "cpu/paths.h"
 #include "cpu/tiles.h"
-#include "numeric/epilogue.h"
 
 namespace sprat::cpu {
 
@@ -17,7 +17,7 @@ class StripGemm {
   using Operand = typename Isa::Operand;
 
   static constexpr int kStripVectors = Sums::kStripVectors, kTileVectors = Sums::kTileVectors;
-  static constexpr int kRowBytes = kStripChannels * Decoder::kBits;
+  static constexpr int kRowBytes = Decoder::Row::kShape.bytes();
   // Up to this many tokens, weights are decoded in registers as they are used. For more, a run is
   // decoded once into a panel.
   static constexpr int kDirectTokens = Isa::kMatrixTokens ? 2 : 4;
@@ -28,8 +28,17 @@ class StripGemm {
     const uint8_t* codes;
     Decoder decoders[kStripVectors];
 
-    SPRAT_INLINE Operand weights(int row, int step, int vector) const {
-      return decoders[vector].operand(codes + row * kRowBytes, vector * Isa::kLanes, step);
+    // A function from a step and one of these vectors to its weights.
+    template <int Vectors>
+    SPRAT_INLINE auto weights(int row, int vector) const {
+      prefetch_row(codes + row * kRowBytes, vector, Vectors);
+      typename Decoder::Row rows[Vectors];
+      const Decoder* its = decoders + vector;
+      SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) {
+        rows[v].load(codes + row * kRowBytes, (vector + v) * Isa::kLanes, its[v].zero_code());
+      }
+      return [rows, its](int step, int v)
+                 __attribute__((always_inline)) { return its[v].operand(rows[v], step); };
     }
   };
 
@@ -68,33 +77,14 @@ class StripGemm {
   }
 
   void store(int64_t strip, int64_t first_token, const int32_t* input_sums) const {
-    const int64_t n = problem_.weight.n, first_channel = strip * kStripChannels;
-    const int channels = at_most(n - first_channel, kStripChannels), element = problem_.element;
-    const SpratEpilogue& epilogue = problem_.epilogue;
-    const auto* scales =
-        has_channel_scales(problem_.weight)
-            ? reinterpret_cast<const float*>(packed_ + layout_.channel_scales_offset())
-            : nullptr;
-    ChannelEpilogue finish[kStripChannels] = {};
-    for (int channel = 0; channel < channels; ++channel) {
-      finish[channel] = ChannelEpilogue::load(epilogue, scales, 1, first_channel + channel);
-    }
+    const StripWriter<Isa> writer(problem_, layout_, strip);
     for (int token = 0; token < sums_.tokens; ++token) {
       float values[kStripChannels];
       for (int vector = 0; vector < kStripVectors; ++vector) {
         const typename Isa::Floats sums = true_sums(sums_.totals[token][vector], input_sums[token]);
         __builtin_memcpy(values + vector * Isa::kLanes, &sums, sizeof sums);
       }
-      const float token_scale =
-          epilogue.token_scales ? epilogue.token_scales[first_token + token] : 1;
-      for (int channel = 0; channel < kStripChannels; ++channel) {
-        values[channel] = finish[channel](values[channel], token_scale);
-      }
-      activate(epilogue.activation, values);
-      const int64_t first = (first_token + token) * n + first_channel;
-      for (int channel = 0; channel < channels; ++channel) {
-        store_float(problem_.y, element, first + channel, values[channel]);
-      }
+      writer.write(first_token + token, values);
     }
   }
 
@@ -125,11 +115,12 @@ class StripGemm {
 
   // Asks for the weights 16 KB ahead, four pages at a time: one stream keeps too few reads in
   // flight on a server's memory.
-  SPRAT_INLINE static void prefetch_row(const Run& run, int row, int vector, int vectors) {
+  SPRAT_INLINE static void prefetch_row(const uint8_t* row, int vector, int vectors) {
     constexpr uintptr_t kPage = 4096, kPages = 4, kWindow = kPages * kPage;
-    constexpr uintptr_t kPiece = kRowWordsBytes, kVectorBytes = 4 * Isa::kLanes, kLineBytes = 64;
+    constexpr uintptr_t kPiece = 4 * kStripChannels, kVectorBytes = 4 * Isa::kLanes,
+                        kLineBytes = 64;
     SPRAT_UNROLL for (int piece = 0; piece < kRowBytes; piece += kPiece) {
-      const uintptr_t now = reinterpret_cast<uintptr_t>(run.codes + row * kRowBytes + piece);
+      const uintptr_t now = reinterpret_cast<uintptr_t>(row + piece);
       const uintptr_t turn = now % kWindow / kPiece;
       const uintptr_t ahead =
           (now / kWindow + 1) * kWindow + turn % kPages * kPage + turn / kPages * kPiece;
@@ -143,10 +134,8 @@ class StripGemm {
   SPRAT_INLINE void add_directly(const Run& run) {
     for (int vector = 0; vector < kStripVectors; vector += Vectors) {
       sums_.template add_tile<Tokens, Vectors>(sums_.tokens, 0, vector,
-                                               [&](int row, int step, int v) {
-                                                 if (step == 0 && v == 0)
-                                                   prefetch_row(run, row, vector, Vectors);
-                                                 return run.weights(row, step, vector + v);
+                                               [&](int row) __attribute__((always_inline)) {
+                                                 return run.template weights<Vectors>(row, vector);
                                                });
     }
   }
@@ -154,23 +143,26 @@ class StripGemm {
   // The first tile fills the panel as it goes: decoding uses pipes that multiplying leaves idle.
   SPRAT_INLINE void add_through_panel(const Run& run) {
     for (int vector = 0; vector < kStripVectors; vector += kTileVectors) {
-      sums_.template add_tile<kDirectTokens, kTileVectors>(
-          kDirectTokens, 0, vector, [&](int row, int step, int v) {
-            if (step == 0 && v == 0) prefetch_row(run, row, vector, kTileVectors);
-            return sums_.panel[row][step][v] = run.weights(row, step, vector + v);
-          });
+      const auto decode_and_keep = [&](int row) __attribute__((always_inline)) {
+        const auto weights = run.template weights<kTileVectors>(row, vector);
+        return [this, row, weights](int step, int v) __attribute__((always_inline)) {
+          return sums_.panel[row][step][v] = weights(step, v);
+        };
+      };
+      sums_.template add_tile<kDirectTokens, kTileVectors>(kDirectTokens, 0, vector,
+                                                           decode_and_keep);
       sums_.add_panel(kDirectTokens, vector);
     }
   }
 
   SPRAT_INLINE void add_with_matrix_unit(const Run& run) {
     for (int row = 0, rows = sums_.rows; row < rows; ++row) {
-      prefetch_row(run, row, 0, kStripVectors);
+      const auto weights = run.template weights<kStripVectors>(row, 0);
       SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
         // Through registers, or each store would make the compiler load the word again.
         Operand decoded[Sums::kRowSteps];
         SPRAT_UNROLL for (int step = 0; step < Sums::kRowSteps; ++step) {
-          decoded[step] = run.weights(row, step, v);
+          decoded[step] = weights(step, v);
         }
         SPRAT_UNROLL for (int step = 0; step < Sums::kRowSteps; ++step) {
           sums_.panel[row][step][v] = decoded[step];
@@ -206,22 +198,33 @@ void gemm(const SpratProblem& problem, void* workspace, const SpratContext& cont
   }
 }
 
+template <class Isa, bool Sparse>
+Gemm* gemm_of_element(int element) {
+  if (element == SPRAT_INT4) return gemm<Differences<Isa, 4, Sparse>>;
+  if (element == SPRAT_INT8) return gemm<Differences<Isa, 8, Sparse>>;
+  if (is_fp8(element)) return gemm<NarrowFloats<Isa, 8, Sparse>>;
+  if constexpr (Sparse) {
+    return element == SPRAT_BF16 ? gemm<SparseBf16<Isa>> : gemm<NarrowFloats<Isa, 16, true>>;
+  } else {
+    return bits_of(element) == 5 ? gemm<NarrowFloats<Isa, 5, false>>
+                                 : gemm<NarrowFloats<Isa, 6, false>>;
+  }
+}
+
 template <class Isa>
 void gemm_of_floats(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  const int element = problem.weight.element, bits = bits_of(element);
-  Gemm* const chosen = element == SPRAT_INT4   ? gemm<Int4Differences<Isa>>
-                       : element == SPRAT_INT8 ? gemm<Int8Differences<Isa>>
-                       : bits == 5             ? gemm<NarrowFloats<Isa, 5>>
-                       : bits == 6             ? gemm<NarrowFloats<Isa, 6>>
-                                               : gemm<NarrowFloats<Isa, 8>>;
-  chosen(problem, workspace, context);
+  const auto choose =
+      problem.weight.sparse ? gemm_of_element<Isa, true> : gemm_of_element<Isa, false>;
+  choose(problem.weight.element)(problem, workspace, context);
 }
 
 template <class Isa>
 void gemm_of_integers(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  Gemm* const chosen = problem.weight.element == SPRAT_INT8 ? gemm<Bytes<Isa, 8>>
-                       : problem.weight.scale_element       ? gemm<TwoLevelBytes<Isa>>
-                                                            : gemm<Bytes<Isa, 4>>;
+  const SpratWeight& weight = problem.weight;
+  Gemm* const chosen = weight.sparse                  ? gemm<Bytes<Isa, 8, true>>
+                       : weight.element == SPRAT_INT8 ? gemm<Bytes<Isa, 8, false>>
+                       : weight.scale_element         ? gemm<TwoLevelBytes<Isa>>
+                                                      : gemm<Bytes<Isa, 4, false>>;
   chosen(problem, workspace, context);
 }
 

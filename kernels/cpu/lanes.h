@@ -3,6 +3,8 @@
 
 #include "cpu/layout.h"
 
+#define SPRAT_UNROLL _Pragma("GCC unroll 8")
+
 namespace sprat::cpu {
 
 template <class Scalar, int Lanes>

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/parallel.h"
+#include "numeric/pruning.h"
 
 namespace sprat::cpu {
 
@@ -30,54 +31,65 @@ uint32_t deal_nibbles(uint32_t word) {
   return dealt;
 }
 
+// Copies from the stored form to the packed one if packing, or else back.
+template <bool Pack>
+SPRAT_INLINE void copy(void* stored, void* packed, int64_t bytes) {
+  std::memcpy(Pack ? packed : stored, Pack ? stored : packed, bytes);
+}
+
 // One channel's codes. Padding is packed as zeros.
-template <bool Pack, int Bits>
+template <bool Pack, RowShape kRow>
 void convert_codes(const SpratWeight& weight, const SpratStored& stored, uint8_t* packed,
                    int64_t channel) {
+  constexpr int kBytes = kRow.code_bytes();
   const Layout layout(weight);
   const int64_t row_bytes = channel < weight.n ? stored_row_bytes(weight) : 0;
   const int slot = channel % kStripChannels;
-  uint8_t* codes = static_cast<uint8_t*>(stored.codes) + channel * row_bytes;
-  const auto copy = [](void* to, const void* from, int64_t bytes) {
-    if (bytes >= Bits) {
-      std::memcpy(to, from, Bits);
-    } else if (bytes > 0) {
-      std::memcpy(to, from, bytes);
-    }
-  };
   for (int64_t row = 0; row < layout.rows; ++row) {
-    uint8_t* first = packed + layout.row_offset(channel / kStripChannels, row);
-    uint32_t& word = reinterpret_cast<uint32_t*>(first)[slot];
-    uint8_t* rest = first + kRowWordsBytes + slot * (Bits - 4);
+    uint8_t* planes = packed + layout.row_offset(channel / kStripChannels, row);
+    uint8_t* codes = static_cast<uint8_t*>(stored.codes) + channel * row_bytes + row * kBytes;
+    const int64_t left = row_bytes - row * kBytes;
     uint32_t stream[2] = {};
-    if constexpr (Pack) {
-      copy(stream, codes + row * Bits, row_bytes - row * Bits);
-    } else {
-      stream[0] = word;
-      std::memcpy(stream + 1, rest, Bits - 4);
-    }
-    if constexpr (Bits == 4) {
+    const auto copy_stored = [&] {
+      if (left >= kBytes) return copy<Pack>(codes, stream, kBytes);
+      if (left > 0) copy<Pack>(codes, stream, left);
+    };
+    const auto copy_packed = [&] {
+      for (int byte = 0; byte < kBytes; byte += 4) {
+        const int width = kRow.plane_width(byte);
+        copy<Pack>(stream + byte / 4, planes + byte * kStripChannels + slot * width, width);
+      }
+    };
+    Pack ? copy_stored() : copy_packed();
+    if constexpr (kRow.bits == 4 && !kRow.sparse) {
       stream[0] = weight.input_element ? deal_nibbles<Pack, true>(stream[0])
                                        : deal_nibbles<Pack, false>(stream[0]);
     }
-    if constexpr (Pack) {
-      word = stream[0];
-      std::memcpy(rest, stream + 1, Bits - 4);
-    } else {
-      copy(codes + row * Bits, stream, row_bytes - row * Bits);
+    Pack ? copy_packed() : copy_stored();
+    if constexpr (kRow.sparse) {
+      uint8_t padding = kFirstPositions * 0x11;
+      uint8_t* positions = static_cast<uint8_t*>(stored.positions) + channel * layout.rows + row;
+      copy<Pack>(channel < weight.n ? positions : &padding, planes + kRow.positions_offset() + slot,
+                 1);
     }
   }
+}
+
+template <bool Pack, int Bits, int... Others>
+auto converter_for(const SpratWeight& weight) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (bits_of(weight.element) != Bits) return converter_for<Pack, Others...>(weight);
+  }
+  // No format is dense with 16 bits, or sparse with 5 or 6.
+  return weight.sparse ? convert_codes<Pack, RowShape{Bits, Bits % 4 == 0}>
+                       : convert_codes<Pack, RowShape{Bits, Bits == 16}>;
 }
 
 template <bool Pack>
 void convert(const SpratWeight& weight, const SpratStored& stored, uint8_t* packed,
              const SpratContext& context) {
   const Layout layout(weight);
-  const int bits = bits_of(weight.element);
-  const auto convert_row = bits == 4   ? convert_codes<Pack, 4>
-                           : bits == 5 ? convert_codes<Pack, 5>
-                           : bits == 6 ? convert_codes<Pack, 6>
-                                       : convert_codes<Pack, 8>;
+  const auto convert_row = converter_for<Pack, 4, 5, 6, 8, 16>(weight);
   const int64_t channels = Pack ? layout.strips * kStripChannels : weight.n;
   parallel_each(context, channels, weight.k, [&](int64_t channel) {
     convert_row(weight, stored, packed, channel);
@@ -91,9 +103,8 @@ void convert(const SpratWeight& weight, const SpratStored& stored, uint8_t* pack
     }
   });
   if (!has_channel_scales(weight)) return;
-  void* scales = packed + layout.channel_scales_offset();
-  std::memcpy(Pack ? scales : stored.channel_scales, Pack ? stored.channel_scales : scales,
-              layout.channel_scale_bytes);
+  copy<Pack>(stored.channel_scales, packed + layout.channel_scales_offset(),
+             layout.channel_scale_bytes);
 }
 
 }  // namespace

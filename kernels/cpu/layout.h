@@ -1,9 +1,8 @@
 // The CPU's packed form, which all instruction sets read.
 //
-// Channels go in strips of 64, one to a vector lane. A strip has a row for every eight inputs,
-// where a channel has as many bytes as a weight has bits: the first four of all channels as 64
-// words, then the rest likewise. The group records of all strips follow the codes of all strips,
-// and the channel scales come last.
+// Channels go in strips of 64, one to a vector lane. A strip has a row for every eight inputs, and
+// a row has a few bytes of each channel: its codes, then a byte of positions if it is sparse. The
+// group records of all strips follow the codes of all strips, and the channel scales come last.
 #pragma once
 
 #include "numeric/stored.h"
@@ -12,10 +11,21 @@ namespace sprat::cpu {
 
 constexpr int kStripChannels = 64;
 constexpr int kRowInputs = 8;
-constexpr int kRowWordsBytes = 4 * kStripChannels;
 using Record = GroupRecord<kStripChannels>;
 
-// Eight codes are a little-endian stream of bits, as stored, except that four-bit ones are dealt so
+// A row is planes of 4, 2 or 1 bytes a channel, so that each is one load.
+struct RowShape {
+  int bits;
+  bool sparse;
+
+  SPRAT_INLINE constexpr int code_bytes() const { return sparse ? bits / 2 : bits; }
+  SPRAT_INLINE constexpr int bytes() const { return (code_bytes() + sparse) * kStripChannels; }
+  // Of the plane of codes that starts at this byte of a channel.
+  SPRAT_INLINE constexpr int plane_width(int byte) const { return at_most(code_bytes() - byte, 4); }
+  SPRAT_INLINE constexpr int positions_offset() const { return code_bytes() * kStripChannels; }
+};
+
+// Codes are a little-endian stream of bits, as stored, except that eight four-bit ones are dealt so
 // that one mask yields neighbours: two in 16-bit lanes, or four in bytes for integer inputs.
 SPRAT_INLINE constexpr int nibble_bit(int input, bool integer_inputs) {
   return integer_inputs ? input % 4 * 8 + input / 4 * 4 : input % 2 * 16 + input / 2 * 4;
@@ -27,7 +37,7 @@ struct Layout {
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
       : strips(ceil_div(weight.n, kStripChannels)),
         rows(ceil_div(weight.k, kRowInputs)),
-        row_bytes(kStripChannels * bits_of(weight.element)),
+        row_bytes(RowShape{bits_of(weight.element), bool(weight.sparse)}.bytes()),
         groups(group_count(weight, weight.k)),
         record_bytes(Record::bytes(weight)),
         channel_scale_bytes(has_channel_scales(weight) ? weight.n * sizeof(float) : 0) {}

@@ -9,7 +9,7 @@ using Gemm = void(const SpratProblem& problem, void* workspace, const SpratConte
 
 // For any float input.
 extern Gemm *const kPortableFloats, *const kAvx2Floats, *const kAvx512Floats;
-// For inputs that bf16 holds exactly.
+// For inputs and weights that bf16 holds exactly.
 extern Gemm *const kAvx512Bf16, *const kAmxBf16;
 extern Gemm *const kPortableIntegers,
     *const kAvx2Integers, *const kAvxVnniIntegers, *const kAvx512VnniIntegers, *const kAmxIntegers;

@@ -6,8 +6,6 @@
 #include "cpu/lanes.h"
 #include "cpu/staging.h"
 
-#define SPRAT_UNROLL _Pragma("GCC unroll 8")
-
 namespace sprat::cpu {
 
 template <class Isa>
@@ -33,17 +31,19 @@ struct StripSums {
   Sums totals[kBatchTokens][kStripVectors];
 
   // Adds the run to the totals of up to `Tokens` tokens and `Vectors` vectors of channels.
-  template <int Tokens, int Vectors, class Weights>
-  SPRAT_INLINE void add_tile(int count, int token, int vector, Weights weights) {
+  template <int Tokens, int Vectors, class WeightsOfRow>
+  SPRAT_INLINE void add_tile(int count, int token, int vector, WeightsOfRow weights_of_row) {
     if constexpr (Tokens > 1) {
-      if (count < Tokens) return add_tile<Tokens - 1, Vectors>(count, token, vector, weights);
+      if (count < Tokens)
+        return add_tile<Tokens - 1, Vectors>(count, token, vector, weights_of_row);
     }
     Sums sums[Tokens][Vectors] = {};
     const Input* inputs = x + token * kBlockInputs;
     for (int row = 0, end = rows; row < end; ++row, inputs += kRowInputs) {
+      const auto weights = weights_of_row(row);
       SPRAT_UNROLL for (int step = 0; step < kRowSteps; ++step) {
         Operand operands[Vectors];
-        SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = weights(row, step, v);
+        SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = weights(step, v);
         SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
           const Input* input = inputs + t * kBlockInputs + step * Isa::kOperandDepth;
           SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -61,9 +61,9 @@ struct StripSums {
   // This and the next are not inlined: all decoders share them.
   __attribute__((noinline)) void add_panel(int first_token, int vector) {
     for (int token = first_token; token < tokens; token += kTileTokens) {
-      add_tile<kTileTokens, kTileVectors>(
-          tokens - token, token, vector,
-          [&](int row, int step, int v) { return panel[row][step][v]; });
+      add_tile<kTileTokens, kTileVectors>(tokens - token, token, vector, [&](int row) {
+        return [this, row](int step, int v) { return panel[row][step][v]; };
+      });
     }
   }
 

@@ -9,10 +9,11 @@ set(SPRAT_CUDA_ARCHITECTURES "75-real;80;89-real;90-real;100-real;120-real" CACH
 option(SPRAT_SM90A "Build the Hopper add-on" ON)
 
 # Each part has the kernels of a few decoders, so that they compile side by side.
-set(parts 8)
+set(parts 12)
 
 function(sprat_add_cuda_backend name folder architectures)
   set(sources common/backend.cu common/device.cu common/pack.cu common/round_tokens.cu
+    common/prune_tokens.cu
     ${folder}/backend.cu)
   math(EXPR last "${parts} - 1")
   foreach(part RANGE ${last})

@@ -13,7 +13,7 @@ SPRAT_INLINE bool is_known_format(const SpratWeight& weight) {
   const int element = weight.element, input = weight.input_element;
   const int64_t group = weight.group_size;
   const bool grouped = group == 32 || group == 64 || group == 128 || group == 256;
-  if (weight.sparse) return false;
+  if (weight.sparse && bits_of(element) < 8 && !is_half(weight.scale_element)) return false;
   if (is_half(weight.scale_element)) {
     return is_integer(element) && input == SPRAT_NONE && (grouped || group == 0);
   }
@@ -23,12 +23,13 @@ SPRAT_INLINE bool is_known_format(const SpratWeight& weight) {
   }
   if (weight.scale_element != SPRAT_NONE || group != 0) return false;
   if (is_integer(element)) return input == SPRAT_INT8 || input == element;
+  if (is_half(element)) return weight.sparse && input == SPRAT_NONE;
   if (is_fp8(element)) return is_fp8(input);
   return input == SPRAT_NONE && (bits_of(element) == 5 || bits_of(element) == 6);
 }
 
 SPRAT_INLINE bool has_channel_scales(const SpratWeight& weight) {
-  return !is_half(weight.scale_element);
+  return !is_half(weight.scale_element) && !is_half(weight.element);
 }
 
 // Groups needed to cover `columns` inputs.
@@ -38,7 +39,12 @@ SPRAT_INLINE int64_t group_count(const SpratWeight& weight, int64_t columns) {
 }
 
 SPRAT_INLINE int64_t stored_row_bytes(const SpratWeight& weight) {
-  return ceil_div(weight.k * bits_of(weight.element), 8);
+  const int64_t codes = weight.sparse ? 2 * ceil_div(weight.k, 4) : weight.k;
+  return ceil_div(codes * bits_of(weight.element), 8);
+}
+
+SPRAT_INLINE int64_t position_row_bytes(const SpratWeight& weight) {
+  return weight.sparse ? ceil_div(weight.k, 8) : 0;
 }
 
 // One group's scales for `Channels` channels, then their zero points if there are any.

@@ -5,7 +5,7 @@ from sprat.checkpoints.load import load
 from sprat.checkpoints.save import save
 from sprat.formats.table import formats
 from sprat.nn.linear import Linear, explain
-from sprat.nn.swap import quantize
+from sprat.quantization import quantize
 from sprat.runtime.backends import backends, use_backend
 
 __version__ = "0.1.0"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats.elements import TOKEN_DTYPES
+from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import SCALES, ZEROS, WeightSpec
 from sprat.formats.weights import quantize_weight
@@ -13,12 +13,21 @@ from support import FP8, Case, finite_codes, stored_weight
 
 def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme):
     codes = finite_codes(scheme.element).to(target.device)
-    n, k = 16 * max(len(codes), 32), max(len(codes), 64)
+    if (
+        scheme.element.bits == 16
+    ):  # Too many for every place. Those that x's type holds as normal numbers.
+        sizes = codes.view(FLOAT_DTYPES[scheme.element]).to(target.dtype).abs()
+        codes = codes[sizes.isfinite() & (sizes >= torch.finfo(target.dtype).smallest_normal)]
+    n, width = 16 * min(max(len(codes), 32), 256), min(max(len(codes), 64), 256)
+    stride = width if len(codes) > width else 1
+    k = 2 * width if scheme.is_sparse else width
     scale_dtype = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
     with target.device:
         # Each place among 16 channels and 64 inputs gets every code, and so does each channel.
         channel = torch.arange(n)[:, None]
-        chosen = codes[(channel // 16 + channel % 16 * 3 + torch.arange(k)) % len(codes)]
+        chosen = codes[
+            (channel // 16 * stride + channel % 16 * 3 + torch.arange(width)) % len(codes)
+        ]
         stored = stored_weight(WeightSpec.of(scheme, n, k, scale_dtype), chosen)
         if scheme.zero_point:
             stored.tensors[ZEROS][:] = channel // 2 % len(codes)

@@ -12,11 +12,11 @@ from sprat.formats.stored import SCALES, WeightSpec
 from sprat.formats.weights import quantize_weight
 from support import (
     FP8,
-    ROUNDING,
     Case,
     float_layer,
     make_case,
     normal_input,
+    options_of,
     repeated,
     run_python,
     schemes_of,
@@ -35,7 +35,7 @@ def test_errors_are_those_of_rounding(target, format, scale_dtype, m):
 
 @pytest.mark.parametrize("exponent", [-80, -20, 0, 25])
 @pytest.mark.parametrize("zero_point", [False, True])
-@pytest.mark.parametrize("name", ["w4a16", "w8a16"])
+@pytest.mark.parametrize("name", ["w4a16", "w8a16", "w4a16-2:4"])
 def test_the_whole_range_of_bfloat16_scales(target, name, zero_point, exponent):
     if target.dtype == torch.float16:
         pytest.skip("such weights do not fit float16")
@@ -59,6 +59,8 @@ def test_packing_loses_nothing(backend, format):
 @pytest.mark.parametrize("m", [1, 70])
 def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme, m):
     weight = torch.full((16, 4096), 0.006, device=backend.device, dtype=torch.float16)
+    if scheme.is_sparse:
+        weight = weight * 2 * (torch.arange(4096, device=backend.device) % 4 < 2)
     layer = sprat.Linear.from_linear(float_layer(weight), **scheme.options())
     y = layer(torch.full((m, 4096), 1000.0, device=backend.device, dtype=torch.float16))
     short_sums = scheme.element in FP8 and backend.backend == "sm90a"
@@ -72,7 +74,7 @@ def test_zero_groups_rows_and_tokens_give_zeros(target, scheme):
     weight[2] = weight[5, :128] = 0
     x = normal_input(target, 3, 256)
     x[0] = x[1, 128:] = 0
-    y = sprat.Linear.from_linear(float_layer(weight), **scheme.options())(x)
+    y = sprat.Linear.from_linear(float_layer(weight), **options_of(scheme))(x)
     zero = torch.zeros_like(y, dtype=torch.bool)
     zero[0] = zero[:, 2] = zero[1, 5] = True
     assert y.isfinite().all() and not y[zero].any() and y[~zero].count_nonzero() >= 10
@@ -85,7 +87,9 @@ def test_a_bad_token_spoils_only_itself(target, format, bad):
     clean = layer(x)
     x[4, 299] = bad
     y, others = layer(x), [0, 1, 2, 3, 5, 6, 7, 8]
-    assert not y[4].isfinite().any() and torch.equal(y[others], clean[others])
+    # Sparse tensor cores never read an input that was pruned.
+    spoilt = y[4][layer.dequantize()[:, 299] != 0] if Scheme.of(format).is_sparse else y[4]
+    assert not spoilt.isfinite().any() and torch.equal(y[others], clean[others])
 
 
 @pytest.mark.parametrize(
@@ -97,7 +101,7 @@ def test_bias_of_any_float_type(target, format, bias_dtype):
     case.check_close(normal_input(target, 5, 2048))
 
 
-@pytest.mark.parametrize("name", ["w4a8", "w4a4", "w8a8"])
+@pytest.mark.parametrize("name", ["w4a8", "w4a4", "w8a8", "w8a8-2:4"])
 @pytest.mark.parametrize("m", [1, 70])
 def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
     """Each half of K sums to nearly 2^30, and they cancel but for a few units."""
@@ -112,20 +116,21 @@ def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
 
 
 @pytest.mark.parametrize("one_sign", [False, True], ids=["both signs", "one sign"])
-def test_long_fp8_sums(target, one_sign):
-    """Hopper's FP8 sums lose their small terms, worst when none cancel, unless they are kept short."""
+@pytest.mark.parametrize("name", ["fp8", "fp8-2:4"])
+def test_long_fp8_sums(target, name, one_sign):
+    """Hopper's FP8 sums lose their small terms, worst when none cancel, unless kept short."""
     repeats, k = 1 if target.backend == "cpu" else 132, 28672  # So wide that K is not split.
     weight, x = normal_input(target, 128, k) / 128, normal_input(target, 256, k)
     if one_sign:
         weight, x = weight.abs(), x.abs()
-    part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of("fp8"), 128, k)), target.dtype)
+    part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of(name), 128, k)), target.dtype)
     layer = sprat.Linear(repeated(part.stored, repeats), None, target.dtype)
     for m in (1, 64, 256):
         exact = part.expected(x[:m].float())
         outputs = (layer(x[:m])[:, :128], exact.to(x.dtype))
         found, unavoidable = ((y - exact).square().sum() for y in outputs)
         error = ((found - unavoidable).clamp(min=0) / exact.square().sum()).sqrt()
-        assert error < (FP8_ONE_SIGN if one_sign else ROUNDING[torch.bfloat16])
+        assert error < (2.0**-9 if not one_sign else 2.0**-6 if m <= 64 else FP8_ONE_SIGN)
 
 
 @pytest.mark.parametrize("m", [1, 40])

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import sprat
-from support import TESTS, logits_of, tiny_llama
+from support import TESTS, logits_of, options_of, tiny_llama
 
 
 def tiny_gpt2():
@@ -51,8 +51,8 @@ def test_round_trip(name, tmp_path):
 def test_every_scheme_and_a_fused_activation_survive(scheme, tmp_path):
     model = tiny_llama(num_hidden_layers=1)
     mlp = model.model.layers[0].mlp
-    mlp.up_proj = sprat.Linear.from_linear(mlp.up_proj, **scheme.options(), activation="gelu")
-    sprat.save(sprat.quantize(model, **scheme.options()), tmp_path)
+    mlp.up_proj = sprat.Linear.from_linear(mlp.up_proj, **options_of(scheme), activation="gelu")
+    sprat.save(sprat.quantize(model, **options_of(scheme)), tmp_path)
     assert torch.equal(logits_of(sprat.load(tmp_path)), logits_of(model))
 
 

@@ -3,7 +3,7 @@ import safetensors
 
 import sprat
 from sprat.formats.weights import quantize_weight
-from support import Case, float_layer, normal_input
+from support import Case, float_layer, normal_input, options_of
 
 
 @pytest.mark.parametrize("block", [0, 11, 29])
@@ -13,7 +13,7 @@ def test_real_weights_give_the_references_output(target, format, real_model_fold
         weights = [file.get_tensor(name).to(target.device, target.dtype) for name in names]
     assert len(weights) == 7
     for weight in weights:
-        layer = sprat.Linear.from_linear(float_layer(weight), format)
+        layer = sprat.Linear.from_linear(float_layer(weight), **options_of(format))
         case = Case(layer, quantize_weight(weight, layer._spec))
         for m in (1, 19, 200):
             case.check_close(normal_input(target, m, layer.in_features))

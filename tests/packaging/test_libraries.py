@@ -38,7 +38,7 @@ def test_the_binding_uses_only_torchs_stable_c_functions():
 
 def test_the_core_holds_its_default_architectures_and_ptx():
     listing = inspect("cuda", "cuobjdump", "--list-elf", "--list-ptx")
-    machine_code = {f"sm_{number}.cubin" for number in (75, 80, 90, 100, 120)}
+    machine_code = {f"sm_{number}.cubin" for number in (75, 80, 89, 90, 100, 120)}
     assert set(re.findall(r"sm_\w+\.\w+", listing)) == machine_code | {"sm_80.ptx"}
 
 
@@ -46,7 +46,21 @@ def test_the_hopper_add_on_holds_wgmma_and_tma_for_sm_90a_alone():
     listing = inspect("sm90a", "cuobjdump", "--list-elf", "--list-ptx")
     assert set(re.findall(r"sm_\w+\.\w+", listing)) == {"sm_90a.cubin"}
     code = inspect("sm90a", "cuobjdump", "--dump-sass")
-    assert all(instruction in code for instruction in ("HGMMA.64x256x16", "UTMALDG", "UBLKCP"))
+    dense = ["HGMMA.64x256x16", "IGMMA.64x256x32", "QGMMA.64x256x32"]
+    sparse = ["HGMMA.SP.64x256x32", "IGMMA.SP.64x256x64", "QGMMA.SP.64x256x64"]
+    assert not [name for name in [*dense, *sparse, "UTMALDG", "UBLKCP"] if name not in code]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "instructions"),
+    [
+        ("sm_80", ["IMMA.16864.S4.S4", "HMMA.SP.16832", "IMMA.SP.16864.S8.S8"]),
+        ("sm_89", ["IMMA.16864.S4.S4", "QMMA.16832", "QMMA.SP.16864"]),
+    ],
+)
+def test_the_core_uses_int4_fp8_and_sparse_tensor_cores(architecture, instructions):
+    code = inspect("cuda", "cuobjdump", "--dump-sass", f"--gpu-architecture={architecture}")
+    assert not [name for name in instructions if name not in code]
 
 
 @pytest.mark.parametrize("name", ["cuda", "sm90a"])

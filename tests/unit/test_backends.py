@@ -19,7 +19,9 @@ def layer_of():
 def test_the_public_api_is_this_and_no_more():
     names = "Linear backends explain formats load ops quantize save use_backend"
     assert sprat.__all__ == names.split()
-    names = "QuantizedActivations dequantize_tinygemm linear quantize_activations unpack_tinygemm"
+    names = """QuantizedActivations SparseActivations compress_2_4 decompress_2_4
+        dequantize_tinygemm linear quantize_activations sparse_linear sparsify_activations
+        unpack_tinygemm"""
     assert sprat.ops.__all__ == names.split()
 
 

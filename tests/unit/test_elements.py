@@ -8,7 +8,8 @@ from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.elements import FLOAT_FIELDS, TOKEN_DTYPES, Element
 from support import FP8, finite_codes
 
-each_float = pytest.mark.parametrize("element", FLOAT_FIELDS, ids=lambda element: element.label)
+NARROW = [element for element in FLOAT_FIELDS if element.bits <= 8]
+each_float = pytest.mark.parametrize("element", NARROW, ids=lambda element: element.label)
 
 
 @pytest.mark.parametrize(

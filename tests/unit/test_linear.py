@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import sprat
+from support import options_of
 
 
 def layer_of(dtype=torch.bfloat16, **options):
@@ -90,7 +91,9 @@ def test_numbers_that_no_quantizer_writes_are_refused(options, name, value, word
 
 def test_a_float_layer_refuses_codes(format):
     with pytest.raises(RuntimeError, match="size mismatch for weight"):
-        nn.Linear(200, 24).load_state_dict(layer_of(format=format).state_dict(), strict=False)
+        nn.Linear(200, 24).load_state_dict(
+            layer_of(**options_of(format)).state_dict(), strict=False
+        )
 
 
 def test_zero_points_are_never_dropped_in_silence():

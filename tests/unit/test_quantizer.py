@@ -5,10 +5,10 @@ import torch
 
 import sprat
 from sprat.formats import integer, weights
-from sprat.formats.elements import FLOAT_FIELDS
+from sprat.formats.elements import FLOAT_FIELDS, Element
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
-from support import float_layer
+from support import float_layer, options_of
 
 
 def quantized(weight, **options):
@@ -63,6 +63,8 @@ def test_the_search_over_scales_lowers_the_error(zero_point, monkeypatch):
 
 def test_no_weight_is_off_by_more_than_its_formats_step(scheme):
     weight = torch.randn(16, 300) * torch.logspace(-3, 1, 16)[:, None]
+    if scheme.is_sparse:
+        weight *= torch.arange(300) % 2
     error = (quantized(weight, **scheme.options()).dequantize() - weight).abs()
     largest = weight.abs().amax(1, keepdim=True)
     if scheme.element.is_integral:
@@ -70,7 +72,8 @@ def test_no_weight_is_off_by_more_than_its_formats_step(scheme):
         allowed = 1.5 * largest / 2 ** (scheme.element.bits - 1)
     else:
         exponent, mantissa = FLOAT_FIELDS[scheme.element]
-        smallest_normal = 2.0 ** (2 - 2 ** (exponent - 1)) * largest / scheme.element.largest
+        scale = largest / scheme.element.largest if scheme.has_channel_scales else torch.ones(1)
+        smallest_normal = 2.0 ** (2 - 2 ** (exponent - 1)) * scale
         allowed = weight.abs().clamp(min=smallest_normal) * 2.0 ** -(mantissa + 1) * 1.001
     assert (error <= allowed).all()
 
@@ -84,9 +87,11 @@ def test_two_level_groups_are_nearly_as_good_as_16_bit_scales():
 
 def test_slabs_do_not_change_the_result(monkeypatch, format):
     weight = torch.randn(37, 200)
-    whole = quantized(weight, format=format).state_dict()
+    whole = quantized(weight, **options_of(format)).state_dict()
     monkeypatch.setattr(weights, "_SLAB_WEIGHTS", 1000)
-    torch.testing.assert_close(quantized(weight, format=format).state_dict(), whole, rtol=0, atol=0)
+    torch.testing.assert_close(
+        quantized(weight, **options_of(format)).state_dict(), whole, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,8 +99,10 @@ def test_slabs_do_not_change_the_result(monkeypatch, format):
     [(torch.float16, 6e4), (torch.float16, 1e-7), (torch.bfloat16, 6e7), (torch.float32, 1e-42)],
 )
 def test_extreme_weights_stay_finite(dtype, size, scheme):
+    if scheme.element == Element.FP16:
+        size = min(size, 6e4)
     weight = (torch.linspace(-1, 1, 64) * size).to(dtype)[None]
-    assert quantized(weight, **scheme.options()).dequantize().isfinite().all()
+    assert quantized(weight, **options_of(scheme)).dequantize().isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ struct CommonBackend {
   static constexpr int64_t kLargestDimension = int64_t{1} << 30;
 
   static void round_tokens(const SpratRounding& job, const SpratContext& context);
+  static void prune_tokens(const SpratPruning& job, const SpratContext& context);
   static void check_support(const SpratWeight& weight, int element);
 
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }

@@ -18,7 +18,7 @@ struct Gemm {
   int m, n, k;
   int element, input_element;  // Of the weight, and of x as it lies.
   int group_shift;             // input >> group_shift is the group.
-  bool zero_point;
+  bool sparse, zero_point;
   bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
 
@@ -37,6 +37,7 @@ struct Gemm {
         input_element(problem.weight.input_element ? problem.weight.input_element
                                                    : problem.element),
         group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size) : 31),
+        sparse(problem.weight.sparse),
         zero_point(problem.weight.zero_point),
         bf16(problem.element == SPRAT_BF16),
         foreign_scales(problem.element != problem.weight.scale_element) {}

@@ -45,4 +45,30 @@ SPRAT_DEVICE uint32_t pair_bits(Pair pair) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+template <class Half>
+SPRAT_DEVICE uint32_t from_other_half(uint32_t pair) {
+  using Other = typename Half::Other;
+  return pair_bits(Half::round(Other::widen(as_pair<Other>(pair))));
+}
+
+// Whether mma.sync has FP8. On 9.0 and 10.0 the assembler would emulate it, and less well than we
+// do.
+#define SPRAT_HAS_FP8_MMA (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200)
+
+// The first or second pair of four finite FP8 values, exactly, as fp16.
+template <int Element>
+SPRAT_DEVICE uint32_t widen_fp8(uint32_t bytes, int pair) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (Element == SPRAT_E4M3) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bytes) : "h"(uint16_t(bytes >> 16 * pair)));
+    return bytes;
+  }
+#endif
+  const uint32_t high = __byte_perm(bytes, 0, pair ? 0x3424 : 0x1404);
+  if constexpr (Element == SPRAT_E5M2) return high;
+  constexpr uint32_t kTwoTo8 = 0x5c005c00;
+  const uint32_t small = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+  return pair_bits(__hmul2(as_pair<Fp16>(small), as_pair<Fp16>(kTwoTo8)));
+}
+
 }  // namespace sprat::cuda

@@ -2,7 +2,8 @@
 // short, and the decoders and the packer both follow this file.
 //
 // A lane's 32 weights fill the registers of a chunk's A operands: 16 of two weights for 16-bit
-// inputs, or 8 of four for 8-bit ones. Even registers are of the even channel.
+// inputs, or 8 of four for 8-bit ones. Even registers are of the even channel. A sparse
+// chunk has half as many, and its inputs are counted among those that are kept.
 #pragma once
 
 #include "cuda/common/layout.h"
@@ -29,7 +30,7 @@ struct FloatPlaces {
 };
 
 SPRAT_INLINE BitPlace place_for_halves(int bits, int reg, int slot, int bit) {
-  if (bits == 4 || bits == 8) return {reg * bits / 16, reg * bits % 16 + 16 * slot + bit};
+  if (bits != 5 && bits != 6) return {reg * bits / 16, reg * bits % 16 + 16 * slot + bit};
   const FloatPlaces places = FloatPlaces::of(bits, reg);
   const BitPlace field = bit == bits - 1 ? places.sign : places.magnitude;
   const int at = (field.bit + (bit == bits - 1 ? 0 : bit) + 16 * slot) % 32;
@@ -51,6 +52,14 @@ SPRAT_INLINE BitPlace place_in_fragment(ChunkShape chunk, int bits, bool byte_in
   const BitPlace place =
       byte_inputs ? place_for_bytes(bits, reg, slot, bit) : place_for_halves(bits, reg, slot, bit);
   return {chunk.word_index(place.word, lane), place.bit};
+}
+
+// The nibble of one of a chunk's 16 quads, where the sparse instructions look for it.
+SPRAT_INLINE BitPlace place_of_positions(ChunkShape chunk, bool byte_inputs, int channel,
+                                         int quad) {
+  const int lane = channel / 2 * 4 + (byte_inputs ? quad / 8 * 2 + channel % 2 : quad / 4);
+  const int nibble = byte_inputs ? quad % 8 : channel % 2 * 4 + quad % 4;
+  return {chunk.word_index(chunk.lane_words - 1, lane), 4 * nibble};
 }
 
 // Whether the tensor cores get an integer's code as it lies, so that it must be two's complement.

@@ -47,9 +47,10 @@ struct Layout {
   ChunkShape chunk;
   int panels, blocks, groups, record_bytes, channel_scale_bytes;
 
-  // A lane has 32 weights of a fragment, and so as many words as a weight has bits.
+  // A lane has 32 weights of a fragment, and so as many words as a weight has bits. If sparse, it
+  // has half of that, and a word of positions.
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
-      : chunk{bits_of(weight.element)},
+      : chunk{weight.sparse ? bits_of(weight.element) / 2 + 1 : bits_of(weight.element)},
         panels(ceil_div(weight.n, kPanelChannels)),
         blocks(ceil_div(weight.k, kBlockInputs)),
         groups(group_count(weight, round_up(weight.k, kBlockInputs))),

@@ -48,6 +48,7 @@ class ChannelPairWriter {
       values[at + 2] = even_(sums[at + 1], scales.y);
       values[at + 3] = odd_(sums[at + 3], scales.y);
     }
+    if (is_transposed(gemm_)) add_token_biases(tokens, values);
     activate(gemm_.epilogue.activation, values);
     uint32_t pairs[Sums / 2];
     if (is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16) {
@@ -55,6 +56,7 @@ class ChannelPairWriter {
     } else {
       round_all<Fp16>(values, pairs);
     }
+    if (is_transposed(gemm_)) return store_transposed(tokens, pairs);
     uint16_t* first = gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_;
     if (gemm_.n % 2 == 0) {
       store_all<true>(first, rows, pairs);
@@ -64,8 +66,12 @@ class ChannelPairWriter {
   }
 
  private:
+  SPRAT_DEVICE static bool is_transposed(const Gemm& gemm) {
+    return Atom::kSparse && is_fp8(Atom::kInput) && gemm.epilogue.transposed;
+  }
+
   SPRAT_DEVICE static ChannelEpilogue load(const Gemm& gemm, int channel) {
-    return ChannelEpilogue::load(gemm.epilogue,
+    return ChannelEpilogue::load(is_transposed(gemm) ? SpratEpilogue{} : gemm.epilogue,
                                  Decoder::kChannelScales ? gemm.channel_scales : nullptr,
                                  Decoder::kSumFactor, min(channel, gemm.n - 1));
   }
@@ -91,6 +97,36 @@ class ChannelPairWriter {
       } else {
         to[0] = pairs[pair];
         if (channel_ + 1 < gemm_.n) to[1] = pairs[pair] >> 16;
+      }
+    }
+  }
+
+  template <int Sums>
+  SPRAT_DEVICE void add_token_biases(Range tokens, float (&values)[Sums]) const {
+    if (!gemm_.epilogue.bias) return;
+#pragma unroll
+    for (int pair = 0; pair < Sums / 2; ++pair) {
+      const int token = min(tokens.begin + row_of(pair), tokens.end - 1);
+      const float bias = static_cast<const float*>(gemm_.epilogue.bias)[token];
+      values[2 * pair] += bias, values[2 * pair + 1] += bias;
+    }
+  }
+
+  template <int Pairs>
+  SPRAT_DEVICE void store_transposed(Range tokens, const uint32_t (&pairs)[Pairs]) const {
+    const bool aligned = (gemm_.m | tokens.begin | tokens.end) % 2 == 0;
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      uint16_t* first = gemm_.y + int64_t{channel_ + odd} * gemm_.m + tokens.begin;
+      const int rows = channel_ + odd < gemm_.n ? tokens.end - tokens.begin : 0;
+#pragma unroll
+      for (int pair = 0; pair < Pairs; pair += 2) {
+        const uint32_t two_tokens =
+            __byte_perm(pairs[pair], pairs[pair + 1], odd ? 0x7632 : 0x5410);
+        const int row = row_of(pair);
+        if (aligned && row < rows) *reinterpret_cast<uint32_t*>(first + row) = two_tokens;
+        if (!aligned && row < rows) first[row] = two_tokens;
+        if (!aligned && row + 1 < rows) first[row + 1] = two_tokens >> 16;
       }
     }
   }

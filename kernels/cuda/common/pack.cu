@@ -2,19 +2,21 @@
 #include "cuda/common/backend.h"
 #include "cuda/common/lane_words.h"
 #include "cuda/common/launch.cuh"
+#include "numeric/pruning.h"
 
 namespace sprat::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kMostChunkWords = ChunkShape{8}.bytes() / 4;
+constexpr int kMostChunkWords = ChunkShape{9}.bytes() / 4;
 
 // Between rows of stored codes and a chunk in shared memory, which starts as zeros if packing.
 template <bool Pack>
 __device__ void convert_codes(const SpratWeight& weight, const SpratStored& stored, int panel,
                               int chunk, uint32_t* words) {
   const ChunkShape shape = Layout(weight).chunk;
-  const int bits = bits_of(weight.element), chunk_row_bytes = kChunkInputs * bits / 8;
+  const int bits = bits_of(weight.element),
+            chunk_row_bytes = (kChunkInputs >> weight.sparse) * bits / 8;
   const int64_t row_bytes = stored_row_bytes(weight);
   for (int index = threadIdx.x; index < kPanelChannels * chunk_row_bytes; index += kThreads) {
     const int row = index / chunk_row_bytes, byte = index % chunk_row_bytes;
@@ -36,6 +38,30 @@ __device__ void convert_codes(const SpratWeight& weight, const SpratStored& stor
       if (++bit == bits) bit = 0, ++input;
     }
     if constexpr (!Pack) stored_byte = value ^ flips;
+  }
+}
+
+// Likewise. Padding too must have positions that are in order.
+template <bool Pack>
+__device__ void convert_positions(const SpratWeight& weight, const SpratStored& stored, int panel,
+                                  int chunk, uint32_t* words) {
+  constexpr int kChunkRowBytes = kChunkInputs / 8;
+  const ChunkShape shape = Layout(weight).chunk;
+  const int64_t row_bytes = position_row_bytes(weight);
+  for (int index = threadIdx.x; index < kPanelChannels * kChunkRowBytes; index += kThreads) {
+    const int row = index / kChunkRowBytes, byte = index % kChunkRowBytes;
+    const int64_t channel = panel * kPanelChannels + row, column = chunk * kChunkRowBytes + byte;
+    const bool real = channel < weight.n && column < row_bytes;
+    uint8_t* stored_byte = static_cast<uint8_t*>(stored.positions) + channel * row_bytes + column;
+    const BitPlace place = place_of_positions(shape, weight.input_element != SPRAT_NONE,
+                                              row % kFragmentChannels, 2 * byte);
+    uint8_t& packed_byte = reinterpret_cast<uint8_t*>(
+        words + place.word)[row / kFragmentChannels * shape.fragment_bytes() + place.bit / 8];
+    if constexpr (Pack) {
+      packed_byte = real ? *stored_byte : kFirstPositions * 0x11;
+    } else if (real) {
+      *stored_byte = packed_byte;
+    }
   }
 }
 
@@ -74,6 +100,7 @@ __global__ void convert(const SpratWeight weight, const SpratStored stored, uint
   for (int at = threadIdx.x; at < count; at += kThreads) words[at] = Pack ? 0 : packed_words[at];
   __syncthreads();
   convert_codes<Pack>(weight, stored, panel, chunk, words);
+  if (weight.sparse) convert_positions<Pack>(weight, stored, panel, chunk, words);
   if constexpr (Pack) {
     __syncthreads();
     for (int at = threadIdx.x; at < count; at += kThreads) packed_words[at] = words[at];

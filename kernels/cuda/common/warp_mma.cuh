@@ -4,6 +4,7 @@
 #include "cuda/common/atom.h"
 #include "cuda/common/halves.cuh"
 #include "cuda/common/layout.h"
+#include "cuda/common/sparse_mma.cuh"
 
 namespace sprat::cuda {
 
@@ -87,21 +88,9 @@ SPRAT_DEVICE void multiply_int4(int32_t* sums, const uint32_t (&a)[4], const uin
   SPRAT_MMA("m16n8k64.row.col.s32.s4.s4.s32", "+r");
 }
 
-// Two of four finite FP8 values, exactly, as fp16.
-template <int Element>
-SPRAT_DEVICE uint32_t widen_fp8(uint32_t bytes, int pair) {
-  const uint32_t high = pair ? bytes : bytes << 8;
-  if constexpr (Element == SPRAT_E5M2) return high & 0xff00ff00;
-  constexpr uint32_t kTwoTo8 = 0x5c005c00;
-  const uint32_t small = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
-  return pair_bits(__hmul2(as_pair<Fp16>(small), as_pair<Fp16>(kTwoTo8)));
-}
-
 template <int Weight, int Input>
-SPRAT_DEVICE void multiply_fp8(float* totals, const uint32_t (&a)[4], const uint32_t* b) {
-#if __CUDA_ARCH__ >= 890
-  // The unit may keep only some 14 bits of a sum, so it is never given a long one.
-  float sums[4] = {};
+SPRAT_DEVICE void multiply_fp8(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+#if SPRAT_HAS_FP8_MMA
   if constexpr (Weight == SPRAT_E4M3 && Input == SPRAT_E4M3) {
     SPRAT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
   } else if constexpr (Weight == SPRAT_E4M3) {
@@ -111,26 +100,40 @@ SPRAT_DEVICE void multiply_fp8(float* totals, const uint32_t (&a)[4], const uint
   } else {
     SPRAT_MMA("m16n8k32.row.col.f32.e5m2.e5m2.f32", "+f");
   }
-#pragma unroll
-  for (int at = 0; at < 4; ++at) totals[at] += sums[at];
 #else
 #pragma unroll
   for (int pair = 0; pair < 2; ++pair) {
     const uint32_t weights[] = {widen_fp8<Weight>(a[0], pair), widen_fp8<Weight>(a[1], pair),
                                 widen_fp8<Weight>(a[2], pair), widen_fp8<Weight>(a[3], pair)};
     const uint32_t x[] = {widen_fp8<Input>(b[0], pair), widen_fp8<Input>(b[1], pair)};
-    multiply_halves<SPRAT_FP16>(totals, weights, x);
+    multiply_halves<SPRAT_FP16>(sums, weights, x);
   }
 #endif
 }
 
 #undef SPRAT_MMA
 
-// sums[16 x 8] += weights[16 x inputs] x[inputs x 8]
+// FP8 units may keep only some 14 bits of a sum, so they must not be given a long one.
+template <class Atom>
+SPRAT_DEVICE constexpr bool has_short_sums() {
+#if SPRAT_HAS_FP8_MMA
+  return is_fp8(Atom::kInput);
+#else
+  return false;
+#endif
+}
+
+// sums[16 x 8] += weights[16 x inputs] x[inputs x 8], as step `step` of a chunk.
 template <class Atom>
 SPRAT_DEVICE void warp_multiply_add(typename Atom::Sum* sums, const typename Atom::Operand& weights,
-                                    const uint32_t* x) {
-  if constexpr (is_half(Atom::kInput)) {
+                                    const uint32_t* x, int step) {
+  if constexpr (Atom::kSparse) {
+    if (step == 0) {
+      multiply_sparse<Atom::kWeight, Atom::kInput, 0>(sums, weights, x);
+    } else if constexpr (is_half(Atom::kInput)) {
+      multiply_sparse<Atom::kWeight, Atom::kInput, 1>(sums, weights, x);
+    }
+  } else if constexpr (is_half(Atom::kInput)) {
     multiply_halves<Atom::kInput>(sums, weights, x);
   } else if constexpr (is_fp8(Atom::kInput)) {
     multiply_fp8<Atom::kWeight, Atom::kInput>(sums, weights, x);

@@ -12,9 +12,7 @@ struct Verbatim : DecoderDefaults<Atom<Weight, Input>, bits_of(Weight)> {
     return gemm.element == Weight && gemm.input_element == Input;
   }
 
-  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[bits_of(Weight)], int reg) const {
-    return words[reg];
-  }
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const { return words[reg]; }
 };
 
 // A signed nibble at the top of a byte is 16 times its value, with no sign to extend.
@@ -26,7 +24,7 @@ struct WidenedInt4 : DecoderDefaults<Atom<SPRAT_INT8>, 4> {
     return gemm.element == SPRAT_INT4 && gemm.input_element == Input && !gemm.layout.groups;
   }
 
-  SPRAT_DEVICE uint32_t reg(const LaneWords& words, int reg) const {
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return (reg < 4 ? words[reg] << 4 : words[reg - 4]) & 0xf0f0f0f0;
   }
 };
@@ -53,7 +51,7 @@ class TwoLevelInt4 : public DecoderDefaults<Atom<SPRAT_INT8>, 4> {
     }
   }
 
-  SPRAT_DEVICE uint32_t reg(const LaneWords& words, int reg) const {
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     const uint32_t word = words[reg % 4], mask = reg < 4 ? 0x000f000f : 0x00f000f0;
     const uint32_t step = steps_[reg % 2] >> (reg < 4 ? 0 : 4), offset = offsets_[reg % 2];
     return __byte_perm((word & mask) * step + offset, (word >> 8 & mask) * step + offset, 0x7351);

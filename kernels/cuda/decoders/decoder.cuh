@@ -33,6 +33,7 @@ SPRAT_DEVICE void decode(const Decoder& decoder, const typename Decoder::LaneWor
                          typename Decoder::Atom::Operand& operand) {
 #pragma unroll
   for (int at = 0; at < 4; ++at) operand[at] = decoder.reg(words, 4 * step + at);
+  if constexpr (Decoder::Atom::kSparse) operand[4] = words[Decoder::kWords - 1];
 }
 
 // For a mainloop that can scale each group's sums, which is cheaper with few tokens. If the

@@ -21,7 +21,7 @@ struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
   // A register's two codes, among `Extra` bits. The odd channel's nibbles are left where they are,
   // 16 times too large, so that a word needs one shift.
   template <uint32_t Extra>
-  SPRAT_DEVICE static Pair codes(const uint32_t (&words)[Bits], int reg) {
+  SPRAT_DEVICE static Pair codes(const uint32_t* words, int reg) {
     const uint32_t word = words[reg * Bits / 16];
     if constexpr (Bits == 8) {
       return as_pair<Half>(__byte_perm(word, Extra, reg % 2 ? 0x5351 : 0x5250));
@@ -32,10 +32,8 @@ struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
   }
 
   SPRAT_DEVICE static Pair load_scale_pair(const Gemm& gemm, const uint8_t* scales) {
-    using Other = typename Half::Other;
     const uint32_t bits = *reinterpret_cast<const uint32_t*>(scales);
-    return as_pair<Half>(
-        gemm.foreign_scales ? pair_bits(Half::round(Other::widen(as_pair<Other>(bits)))) : bits);
+    return as_pair<Half>(gemm.foreign_scales ? from_other_half<Half>(bits) : bits);
   }
 
   SPRAT_DEVICE static Pair of_channel(Pair pair, int reg) {
@@ -55,7 +53,7 @@ class IntegerDifferences : public GroupedIntegers<Half, Bits> {
  protected:
   using Pair = typename Half::Pair;
 
-  SPRAT_DEVICE Pair difference(const uint32_t (&words)[Bits], int reg) const {
+  SPRAT_DEVICE Pair difference(const uint32_t* words, int reg) const {
     return reg % 2 ? subtract<kOddBase>(words, reg, odd_offset_)
                    : subtract<kEvenBase>(words, reg, even_offset_);
   }
@@ -85,7 +83,7 @@ class IntegerDifferences : public GroupedIntegers<Half, Bits> {
   static constexpr uint32_t kSigns = 0x80008000, kBf16TwoTo127 = 0x7f007f00;
 
   template <uint32_t Power>
-  SPRAT_DEVICE static Pair subtract(const uint32_t (&words)[Bits], int reg, Pair offset) {
+  SPRAT_DEVICE static Pair subtract(const uint32_t* words, int reg, Pair offset) {
     const Pair codes = Base::template codes<Power>(words, reg);
     return Power ? __hadd2(codes, offset) : __hfma2(codes, as_pair<Half>(kBf16TwoTo127), offset);
   }
@@ -108,7 +106,7 @@ class IntegerDecoder : public IntegerDifferences<Half, Bits> {
     scales_ = this->load_scales(gemm, scales);
   }
 
-  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[Bits], int reg) const {
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return pair_bits(__hmul2(this->difference(words, reg), this->of_channel(scales_, reg)));
   }
 
@@ -127,7 +125,7 @@ class IntegerSumScaler : public IntegerDifferences<Half, Bits> {
     scales_ = Half::widen(this->load_scales(gemm, scales));
   }
 
-  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[Bits], int reg) const {
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return pair_bits(this->difference(words, reg));
   }
 
@@ -171,7 +169,7 @@ class SymmetricDecoder : public GroupedIntegers<Half, Bits> {
     offsets_ = __hmul2(pair, as_pair<Half>(kOffsets));
   }
 
-  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[Bits], int reg) const {
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return pair_bits(__hfma2(Base::template codes<0>(words, reg), Base::of_channel(scales_, reg),
                              Base::of_channel(offsets_, reg)));
   }

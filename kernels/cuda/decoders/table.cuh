@@ -7,6 +7,7 @@
 #include "cuda/decoders/bytes.cuh"
 #include "cuda/decoders/floats.cuh"
 #include "cuda/decoders/integers.cuh"
+#include "cuda/decoders/sparse.cuh"
 
 namespace sprat::cuda {
 
@@ -21,7 +22,13 @@ using Decoders = std::tuple<
     FloatDecoder<Bf16, SPRAT_E3M1>, FloatDecoder<Fp16, SPRAT_E3M1>,
     TwoLevelInt4, WidenedInt4<SPRAT_INT8>, WidenedInt4<SPRAT_INT4>, Verbatim<SPRAT_INT8>,
     Verbatim<SPRAT_E4M3, SPRAT_E4M3>, Verbatim<SPRAT_E4M3, SPRAT_E5M2>,
-    Verbatim<SPRAT_E5M2, SPRAT_E4M3>, Verbatim<SPRAT_E5M2, SPRAT_E5M2>
+    Verbatim<SPRAT_E5M2, SPRAT_E4M3>, Verbatim<SPRAT_E5M2, SPRAT_E5M2>,
+    Sparse<SymmetricDecoder<4>>, Sparse<IntegerDecoder<Bf16, 4>>, Sparse<IntegerDecoder<Fp16, 4>>,
+    Sparse<IntegerDecoder<Bf16, 8>>, Sparse<IntegerDecoder<Fp16, 8>>,
+    Sparse<Halves<Bf16, Bf16>>, Sparse<Halves<Bf16, Fp16>>,
+    Sparse<Halves<Fp16, Bf16>>, Sparse<Halves<Fp16, Fp16>>, Sparse<Verbatim<SPRAT_INT8>>,
+    Sparse<Verbatim<SPRAT_E4M3, SPRAT_E4M3>>, Sparse<Verbatim<SPRAT_E4M3, SPRAT_E5M2>>,
+    Sparse<Verbatim<SPRAT_E5M2, SPRAT_E4M3>>, Sparse<Verbatim<SPRAT_E5M2, SPRAT_E5M2>>
     // clang-format on
     >;
 
@@ -40,12 +47,17 @@ void with_decoder(int decoder, Visit visit) {
   }
 }
 
+template <class Decoder>
+bool takes(const Gemm& gemm) {
+  return Decoder::Atom::kSparse == gemm.sparse && Decoder::takes(gemm);
+}
+
 template <class Plan, int Decoder = 0>
 void launch_decoder(const Gemm& gemm, const Plan& plan, void* workspace,
                     const SpratContext& context) {
   if constexpr (Decoder == std::tuple_size_v<Decoders>) {
     require(false, "it has no kernel for this format");
-  } else if (std::tuple_element_t<Decoder, Decoders>::takes(gemm)) {
+  } else if (takes<std::tuple_element_t<Decoder, Decoders>>(gemm)) {
     launch_part<Decoder % SPRAT_PARTS>(Decoder, gemm, plan, workspace, context);
   } else {
     launch_decoder<Plan, Decoder + 1>(gemm, plan, workspace, context);

@@ -25,6 +25,8 @@ struct Backend : CommonBackend {
     CommonBackend::check_support(weight, element);
     require(element != SPRAT_BF16 || code_architecture(device) >= 80,
             "bfloat16 needs compute capability 8.0 or later; use float16");
+    require(!weight.sparse || code_architecture(device) >= 80,
+            "2:4 sparsity needs compute capability 8.0 or later");
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {

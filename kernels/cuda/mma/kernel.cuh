@@ -84,8 +84,9 @@ template <class Decoder, int Tokens, int Slices>
 __global__ void __launch_bounds__(kThreads, (Tile{Tokens, Slices}.resident()))
     gemm_kernel(const __grid_constant__ Gemm gemm, TileGrid grid, Partials partials) {
 #ifdef __CUDA_ARCH__
-  if constexpr (Decoder::Atom::kInput == SPRAT_BF16 && __CUDA_ARCH__ < 800) {
-    __trap();  // The host refuses bf16 on 7.5 before it gets here.
+  if constexpr ((Decoder::Atom::kInput == SPRAT_BF16 || Decoder::Atom::kSparse) &&
+                __CUDA_ARCH__ < 800) {
+    __trap();  // The host refuses these on 7.5 before it gets here.
   } else {
     compute_tile<Native<Decoder>, Tokens, Slices, stage_count(__CUDA_ARCH__ / 10, Decoder::kWords)>(
         gemm, grid, partials);

@@ -19,6 +19,7 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
   using Atom = typename Decoder::Atom;
   constexpr int kTokenFragments = Tokens / kFragmentTokens;
   constexpr int kLoadSteps = 4 / Atom::kXRegisters;  // That one ldmatrix serves.
+  constexpr int kTurnSteps = has_short_sums<Atom>() ? kLoadSteps : 1;
   const int lane = place.lane;
   typename Decoder::LaneWords words[kStripFragments];
 #pragma unroll
@@ -28,7 +29,7 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
   Decoder decoders[kStripFragments];
   uint32_t x[kTokenFragments][4];
 #pragma unroll
-  for (int step = 0; step < kChunkInputs / Atom::kInputs; ++step) {
+  for (int step = 0; step < kChunkInputs / Atom::kInputs; step += kTurnSteps) {
     const int input = step * Atom::kInputs, group = input / kSmallestGroup;
     if (input % kSmallestGroup == 0 && (group == 0 || group < groups_in_chunk(gemm))) {
       const uint8_t* record = stage.records[place.warp][group];
@@ -48,12 +49,19 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
     }
 #pragma unroll
     for (int fragment = 0; fragment < kStripFragments; ++fragment) {
-      typename Atom::Operand weights;
-      decode(decoders[fragment], words[fragment], step, weights);
+      typename Atom::Operand weights[kTurnSteps];
+#pragma unroll
+      for (int at = 0; at < kTurnSteps; ++at)
+        decode(decoders[fragment], words[fragment], step + at, weights[at]);
 #pragma unroll
       for (int t = 0; t < kTokenFragments; ++t) {
-        warp_multiply_add<Atom>(sums[fragment] + 4 * t, weights,
-                                x[t] + step % kLoadSteps * Atom::kXRegisters);
+        typename Atom::Sum fresh[4] = {}, *totals = sums[fragment] + 4 * t;
+#pragma unroll
+        for (int at = 0; at < kTurnSteps; ++at) {
+          warp_multiply_add<Atom>(has_short_sums<Atom>() ? fresh : totals, weights[at],
+                                  x[t] + (step + at) % kLoadSteps * Atom::kXRegisters, step + at);
+        }
+        if constexpr (has_short_sums<Atom>()) accumulate(totals, fragment_at(fresh));
       }
     }
   }

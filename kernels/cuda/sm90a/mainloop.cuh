@@ -44,9 +44,10 @@ class Mainloop {
   // The warpgroups carry at different times, so that the tensor cores always have work.
   SPRAT_DEVICE void run_with_carry(int blocks, TileSums& sums) {
     // Where memory is the limit, carrying is free. Else each costs over half a block.
-    constexpr int kCarryBlocks = kTile.warpgroups == 1 ? 2 : 16;
+    constexpr int kCarryBlocks = kTile.warpgroups == 1 ? 2 : 14;
     Carry<kTile.tokens / 2> carries[kStrips];
     int stretch = kCarryBlocks >> warpgroup_;
+    const bool carries_any = blocks > stretch;
 #pragma unroll 1
     while (true) {
       run_by_warpgroup(min(stretch, blocks), sums);
@@ -55,6 +56,7 @@ class Mainloop {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) carries[strip].take_from(sums[strip]);
     }
+    if (!carries_any) return;  // The branch also keeps the sums in their registers.
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) carries[strip].return_to(sums[strip]);
     pin_sums(sums);
@@ -90,8 +92,9 @@ class Mainloop {
         begin_multiplies();
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
-          multiply_add<Atom>(sums[index % kStrips], weights[index],
-                             operands.x_descriptor(first + index / kStrips * kStep));
+          const int input = first + index / kStrips * kStep;
+          multiply_add<Atom>(sums[index % kStrips], weights[index], operands.x_descriptor(input),
+                             input % kChunkInputs / kStep);
         }
         commit_multiplies();
         wait_for_multiplies<1>();
@@ -147,9 +150,9 @@ class Mainloop {
                  weights);
 #pragma unroll
           for (int t = 0; t < kTokenFragments; ++t) {
-            warp_multiply_add<Atom>(
-                sums[strip] + 4 * t, weights,
-                x[input / kLoad][t] + input % kLoad / kStep * Atom::kXRegisters);
+            warp_multiply_add<Atom>(sums[strip] + 4 * t, weights,
+                                    x[input / kLoad][t] + input % kLoad / kStep * Atom::kXRegisters,
+                                    input % kChunkInputs / kStep);
           }
         }
         if constexpr (FewTokenDecoder::kScalesSums) {

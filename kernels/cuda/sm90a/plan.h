@@ -15,16 +15,26 @@ struct Machine {
   int usable_by_cluster_size[kMostSplits + 1];
 };
 
-// Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
+// Microseconds, here and below. The constants are an H100's; docs/architecture.md says how they
+// were fitted. This is for multiplying one block of K.
+inline double block_time(const Tile& tile, bool sparse) {
+  struct Costs {
+    double small, small_token, least, token;
+  };
+  // By sparsity, then by the bytes of an input.
+  constexpr Costs kCosts[2][2] = {{{0.093, 0.0025, 0.26, 0.0019}, {0.054, 0.0086, 0.21, 0.0043}},
+                                  {{0.12, 0.00028, 0.13, 0.0013}, {0.051, 0.0066, 0.15, 0.0035}}};
+  const Costs& costs = kCosts[sparse][tile.input_bytes - 1];
+  return tile.is_small() ? costs.small + costs.small_token * tile.tokens
+                         : std::max(costs.least, costs.token * tile.tokens);
+}
+
 inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
-  constexpr double kWarpStage = 0.089, kWarpStageToken = 0.0057;
-  constexpr double kWgmmaLeastStage = 0.24, kWgmmaStageToken = 0.0045;
-  constexpr double kStageLatency = 0.087, kStoreToken = 0.0067;
-  constexpr double kCrowding = 0.17, kCrowdingInThrees = 0.62;
-  constexpr double kMemoryBytes = 2.5e6, kL2Bytes = 7.7e6;
-  constexpr double kColdStart = 0.89;
-  constexpr double kReduction = 0.5, kReductionToken = 0.012, kReductionBlock = 0.12;
-  constexpr double kHandover = 0.54, kHandoverToken = 0.0096;
+  constexpr double kBlockLatency = 0.079, kShallowRing = 0.39, kStoreToken = 0.0083;
+  constexpr double kCrowdingInThrees = 0.45, kColdStart = 0.64, kPair = 6.7;
+  constexpr double kMemoryBytes = 2.7e6, kL2Bytes[] = {7.6e6, 6.7e6};
+  constexpr double kReduction = 0.021, kReductionToken = 0.017, kReductionBlock = 0.1;
+  constexpr double kHandover = 0.88, kHandoverToken = 0.0054;
 
   const Tile tile = tile_for(plan.tile, gemm);
   const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
@@ -36,27 +46,25 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   const double together =
       shares ? plan.blocks() / usable : std::min<double>(segments, plan.resident);
   const double turns = shares ? segments / together : std::ceil(segments / plan.resident);
-  // Spare room lets the next kernel start early, but then idle multiprocessors get more of its
-  // blocks.
+  // Spare room lets the next kernel start early, but then clusters of three pile up unevenly.
   const bool has_room = together < plan.resident;
-  const double crowding = !has_room || shares ? 0
-                          : plan.splits == 3  ? kCrowdingInThrees
-                                              : kCrowding;
+  const double crowding = has_room && plan.splits == 3 ? kCrowdingInThrees : 0;
 
-  const double stage =
-      (tile.is_small() ? kWarpStage + kWarpStageToken * tile.tokens
-                       : std::max(kWgmmaLeastStage, kWgmmaStageToken * tile.tokens)) *
-      tile.input_bytes / 2;
-  const double latency = plan.resident > 1 ? kStageLatency : 0;
+  const double ring_blocks = double(plan.stages) * tile.stage_inputs() / kBlockInputs;
+  const double latency =
+      (plan.resident > 1 ? kBlockLatency : 0) + kShallowRing / (ring_blocks * ring_blocks);
   const double multiplying =
-      std::ceil(blocks / plan.splits) * ((segments + crowding) * stage + turns * latency) +
+      std::ceil(blocks / plan.splits) *
+          ((segments + crowding) * block_time(tile, gemm.sparse) + turns * latency) +
       std::ceil(turns) * kStoreToken * tile.tokens;
   const double weight_bytes = tile.chunk.block_bytes() + gemm.layout.record_bytes;
   const double x_bytes = tile.input_bytes * kBlockInputs * plan.tokens_taken(gemm) / plan.panels;
-  const double reading = blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
-                                           tiles * (weight_bytes + x_bytes) / kL2Bytes);
+  const double reading =
+      blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
+                        tiles * (weight_bytes + x_bytes) / kL2Bytes[tile.input_bytes - 1]);
   double time = overlapped(multiplying, reading);
   if (!has_room) time += kColdStart;
+  if (plan.panels > 1) time += kPair;
   if (plan.splits > 1) {
     time += turns * (kReduction + kReductionToken * tile.tokens + kReductionBlock * plan.splits);
   }
@@ -116,13 +124,14 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
   for (int number = 0; number < int(std::size(kTiles)); ++number) {
     // The smallest tiles are for a whole batch that small, not for slices of a larger one.
     if (kTiles[number].is_small() && kTiles[number].tokens < gemm.m) continue;
-    for_each_plan(number, gemm, machine, [&](const Plan& plan) {
+    for_each_plan(number, gemm, machine, [&](Plan plan) {
+      plan.stages = stage_count(plan, gemm, machine.device);
       const double time = estimate(plan, gemm, machine);
       if (time < best_time) best = plan, best_time = time;
     });
-    if (kTiles[number].tokens >= gemm.m) break;
+    // A larger tile than is needed can still win by its deeper ring, or by wgmma.
+    if (kTiles[number].tokens >= gemm.m && !kTiles[number].is_small()) break;
   }
-  best.stages = stage_count(best, gemm, machine.device);
   return best;
 }
 

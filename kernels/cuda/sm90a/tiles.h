@@ -91,7 +91,10 @@ struct Plan {
 
   // The tokens that each tile really takes. They are dealt evenly, because the copy engine is slow
   // to fill rows that lie outside x. A stage's other rows hold junk, whose sums are dropped.
-  int tokens_taken(const Gemm& gemm) const { return ceil_div(gemm.m, grid(gemm).token_tiles); }
+  int tokens_taken(const Gemm& gemm) const {
+    const int even_share = round_up(ceil_div(gemm.m, grid(gemm).token_tiles), 2);
+    return at_most(even_share, gemm.m);
+  }
 };
 
 // Byte offsets. The stages' records lie apart, to keep the stages aligned.

@@ -69,44 +69,55 @@ SPRAT_DEVICE void pin(Value (&registers)[Count]) {
   ",%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119" \
   ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define SPRAT_WGMMA(tokens, count, inputs, kind, constraint, options)                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens kind                        \
-               " {" SPRAT_NAMES_##count "}, " inputs options ";"                       \
-               : SPRAT_SUMS_##count(constraint)                                        \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define SPRAT_WGMMA(name, count, inputs, constraint)                                         \
+  asm volatile(name " {" SPRAT_NAMES_##count "}, " inputs ";"                                \
+               : SPRAT_SUMS_##count(constraint)                                              \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(a[3 + Atom::kSparse]))
 
-// sums[64 x tokens] += a[64 x inputs] b[inputs x tokens]
-#define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, inputs)                               \
-  template <class Atom>                                                                \
-  SPRAT_DEVICE void multiply_add(typename Atom::Sum (&sums)[count],                    \
-                                 const typename Atom::Operand& a, uint64_t b) {        \
-    constexpr int kA = Atom::kWeight, kB = Atom::kInput;                               \
-    if constexpr (kA == SPRAT_BF16)                                                    \
-      SPRAT_WGMMA(tokens, count, inputs, "k16.f32.bf16.bf16", "+f", ", 1, 1, 1, 0");   \
-    else if constexpr (kA == SPRAT_FP16)                                               \
-      SPRAT_WGMMA(tokens, count, inputs, "k16.f32.f16.f16", "+f", ", 1, 1, 1, 0");     \
-    else if constexpr (kA == SPRAT_INT8)                                               \
-      SPRAT_WGMMA(tokens, count, inputs, "k32.s32.s8.s8", "+r", ", 1");                \
-    else if constexpr (kA == SPRAT_E4M3 && kB == SPRAT_E4M3)                           \
-      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e4m3.e4m3", "+f", ", 1, 1, 1");      \
-    else if constexpr (kA == SPRAT_E4M3)                                               \
-      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e4m3.e5m2", "+f", ", 1, 1, 1");      \
-    else if constexpr (kB == SPRAT_E4M3)                                               \
-      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e5m2.e4m3", "+f", ", 1, 1, 1");      \
-    else                                                                               \
-      SPRAT_WGMMA(tokens, count, inputs, "k32.f32.e5m2.e5m2", "+f", ", 1, 1, 1");      \
+// A sparse multiply takes twice the inputs, and is told which lanes have its positions.
+#define SPRAT_DENSE_OR_SPARSE(tokens, count, inputs, positions, k, twice_k, types, sum, options) \
+  {                                                                                          \
+    if constexpr (!Atom::kSparse)                                                            \
+      SPRAT_WGMMA("wgmma.mma_async.sync.aligned.m64n" #tokens #k types, count,               \
+                  inputs options, sum);                                                      \
+    else if (step == 0)                                                                      \
+      SPRAT_WGMMA("wgmma.mma_async.sp.sync.aligned.m64n" #tokens #twice_k types, count,      \
+                  inputs ", " positions ", 0" options, sum);                                 \
+    else if constexpr (is_half(Atom::kInput))                                                \
+      SPRAT_WGMMA("wgmma.mma_async.sp.sync.aligned.m64n" #tokens #twice_k types, count,      \
+                  inputs ", " positions ", 1" options, sum);                                 \
   }
 
-SPRAT_DEFINE_MULTIPLY_ADD(8, 4, "{%4,%5,%6,%7}, %8")
-SPRAT_DEFINE_MULTIPLY_ADD(16, 8, "{%8,%9,%10,%11}, %12")
-SPRAT_DEFINE_MULTIPLY_ADD(32, 16, "{%16,%17,%18,%19}, %20")
-SPRAT_DEFINE_MULTIPLY_ADD(48, 24, "{%24,%25,%26,%27}, %28")
-SPRAT_DEFINE_MULTIPLY_ADD(64, 32, "{%32,%33,%34,%35}, %36")
-SPRAT_DEFINE_MULTIPLY_ADD(96, 48, "{%48,%49,%50,%51}, %52")
-SPRAT_DEFINE_MULTIPLY_ADD(128, 64, "{%64,%65,%66,%67}, %68")
-SPRAT_DEFINE_MULTIPLY_ADD(160, 80, "{%80,%81,%82,%83}, %84")
-SPRAT_DEFINE_MULTIPLY_ADD(192, 96, "{%96,%97,%98,%99}, %100")
-SPRAT_DEFINE_MULTIPLY_ADD(256, 128, "{%128,%129,%130,%131}, %132")
+// sums[64 x tokens] += a[64 x inputs] b[inputs x tokens], as step `step` of a chunk.
+#define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, ...)                                        \
+  template <class Atom>                                                                      \
+  SPRAT_DEVICE void multiply_add(typename Atom::Sum (&sums)[count],                          \
+                                 const typename Atom::Operand& a, uint64_t b, int step) {    \
+    constexpr int kA = Atom::kWeight, kB = Atom::kInput;                                     \
+    if constexpr (kA == SPRAT_BF16) SPRAT_HALVES(".f32.bf16.bf16", tokens, count, __VA_ARGS__) \
+    else if constexpr (kA == SPRAT_FP16) SPRAT_HALVES(".f32.f16.f16", tokens, count, __VA_ARGS__) \
+    else if constexpr (kA == SPRAT_INT8) SPRAT_INTEGERS(".s32.s8.s8", tokens, count, __VA_ARGS__) \
+    else if constexpr (kA == SPRAT_E4M3 && kB == SPRAT_E4M3)                                 \
+      SPRAT_FP8(".f32.e4m3.e4m3", tokens, count, __VA_ARGS__)                                \
+    else if constexpr (kA == SPRAT_E4M3) SPRAT_FP8(".f32.e4m3.e5m2", tokens, count, __VA_ARGS__) \
+    else if constexpr (kB == SPRAT_E4M3) SPRAT_FP8(".f32.e5m2.e4m3", tokens, count, __VA_ARGS__) \
+    else SPRAT_FP8(".f32.e5m2.e5m2", tokens, count, __VA_ARGS__)                             \
+  }
+#define SPRAT_HALVES(types, ...) \
+  SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k16, k32, types, "+f", ", 1, 1, 1, 0")
+#define SPRAT_INTEGERS(types, ...) SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k32, k64, types, "+r", ", 1")
+#define SPRAT_FP8(types, ...) SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k32, k64, types, "+f", ", 1, 1, 1")
+
+SPRAT_DEFINE_MULTIPLY_ADD(8, 4, "{%4,%5,%6,%7}, %8", "%9")
+SPRAT_DEFINE_MULTIPLY_ADD(16, 8, "{%8,%9,%10,%11}, %12", "%13")
+SPRAT_DEFINE_MULTIPLY_ADD(32, 16, "{%16,%17,%18,%19}, %20", "%21")
+SPRAT_DEFINE_MULTIPLY_ADD(48, 24, "{%24,%25,%26,%27}, %28", "%29")
+SPRAT_DEFINE_MULTIPLY_ADD(64, 32, "{%32,%33,%34,%35}, %36", "%37")
+SPRAT_DEFINE_MULTIPLY_ADD(96, 48, "{%48,%49,%50,%51}, %52", "%53")
+SPRAT_DEFINE_MULTIPLY_ADD(128, 64, "{%64,%65,%66,%67}, %68", "%69")
+SPRAT_DEFINE_MULTIPLY_ADD(160, 80, "{%80,%81,%82,%83}, %84", "%85")
+SPRAT_DEFINE_MULTIPLY_ADD(192, 96, "{%96,%97,%98,%99}, %100", "%101")
+SPRAT_DEFINE_MULTIPLY_ADD(256, 128, "{%128,%129,%130,%131}, %132", "%133")
 // clang-format on
 
 }  // namespace sprat::cuda::sm90a

@@ -13,6 +13,7 @@ import sprat
 from sprat.cli import measures
 from sprat.cli.options import add_layer_arguments, device_and_dtype, scheme_of
 from sprat.cli.table import format_table
+from sprat.nn.float_layers import check_pruning
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_SHAPE: dict[str, Any] = {
@@ -39,17 +40,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help=f"a Hub name or a folder (default: {DEFAULT_MODEL})")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     add_layer_arguments(parser)
+    method = parser.add_mutually_exclusive_group()
+    method.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="run GPTQ or SparseGPT; the default for the 2:4 formats",
+    )
+    method.add_argument("--prune", choices=["magnitude"], help="prune without calibration")
 
 
 def run(options: argparse.Namespace) -> None:
     device, dtype = device_and_dtype(options)
-    scheme = scheme_of(options)  # Refuses bad options before anything is downloaded.
+    # Bad options are refused before anything is downloaded.
+    scheme = scheme_of(options, dtype)
+    check_pruning(None, scheme, options.prune)
     model, tokenizer = _open_model(options.model, dtype)
     model.to(device).eval()
 
     print("Running the original...", flush=True)
     results = {"original": _measure(model, tokenizer, options.prompt)}
-    sprat.quantize(model, **scheme.options(), progress=True)
+    calibration, prune = None, options.prune
+    if tokenizer is None:  # Random weights have nothing to lose.
+        prune = "magnitude" if scheme.is_sparse else None
+    elif options.calibrate or (scheme.is_sparse and not prune):
+        calibration = measures.calibration_windows(tokenizer)
+    sprat.quantize(model, **scheme.options(), calibration=calibration, prune=prune, progress=True)
     print("Running the quantized model...", flush=True)
     results[options.format] = _measure(model, tokenizer, options.prompt)
 

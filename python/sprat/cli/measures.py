@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 _WINDOWS, _WINDOW_TOKENS = 4, 512
+_CALIBRATION_WINDOWS = 32
+_SAME_PARAGRAPH = 40  # Characters at its start.
 
 
 def size_in_bytes(model: torch.nn.Module) -> int:
@@ -18,10 +20,21 @@ def size_in_bytes(model: torch.nn.Module) -> int:
 
 def sample_windows(tokenizer: Any) -> torch.Tensor:
     """English that every Python has: the start of its own language reference."""
-    needed = _WINDOWS * _WINDOW_TOKENS
-    text = "\n".join(topics.values())[: 16 * needed]
-    ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][:needed]
-    return torch.tensor(ids).view(_WINDOWS, _WINDOW_TOKENS)
+    return _windows(tokenizer, "\n".join(topics.values()), _WINDOWS)
+
+
+def calibration_windows(tokenizer: Any) -> torch.Tensor:
+    """More of it, with none of the sample's paragraphs. The reference repeats many."""
+    sample = tokenizer.decode(sample_windows(tokenizer).flatten())
+    paragraphs = dict.fromkeys("\n".join(topics.values()).split("\n\n"))
+    unseen = (text for text in paragraphs if text.strip()[:_SAME_PARAGRAPH] not in sample)
+    return _windows(tokenizer, "\n\n".join(unseen), _CALIBRATION_WINDOWS)
+
+
+def _windows(tokenizer: Any, text: str, count: int) -> torch.Tensor:
+    needed = count * _WINDOW_TOKENS
+    ids = tokenizer(text[: 16 * needed], add_special_tokens=False, verbose=False)["input_ids"]
+    return torch.tensor(ids[:needed]).view(count, _WINDOW_TOKENS)
 
 
 @torch.inference_mode()

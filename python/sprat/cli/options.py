@@ -27,13 +27,16 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def scheme_of(options: argparse.Namespace, zero_point: bool | None = None) -> Scheme:
+def scheme_of(
+    options: argparse.Namespace, dtype: torch.dtype, zero_point: bool | None = None
+) -> Scheme:
     return Scheme.of(
         options.format,
         group_size=options.group_size,
         zero_point=zero_point,
         element=options.element,
         input_element=options.input_element,
+        preferred=FLOAT_ELEMENTS[dtype],
     )
 
 

@@ -7,11 +7,15 @@ import torch.nn.functional as F
 
 
 def pack_bits(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """From [N, K] uint8 codes to [N, ceil(K * bits / 8)] bytes."""
+    """From [N, K] uint8 codes, or int16 ones of 16 bits, to [N, ceil(K * bits / 8)] bytes."""
+    if bits == 16:
+        return codes.contiguous().view(torch.uint8)
     return _regroup(codes, bits, 8, -(-codes.shape[1] * bits // 8))
 
 
 def unpack_bits(packed: torch.Tensor, bits: int, columns: int) -> torch.Tensor:
+    if bits == 16:
+        return packed.clone(memory_format=torch.contiguous_format).view(torch.int16)
     return _regroup(packed, 8, bits, columns)
 
 

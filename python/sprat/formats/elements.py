@@ -47,6 +47,8 @@ class Element(IntEnum):
 _INTEGER_BITS = {Element.INT4: 4, Element.INT8: 8}
 # Bits of exponent and of mantissa.
 FLOAT_FIELDS = {
+    Element.FP16: (5, 10),
+    Element.BF16: (8, 7),
     Element.E4M3: (4, 3),
     Element.E5M2: (5, 2),
     Element.E3M2: (3, 2),

@@ -1,19 +1,42 @@
-"""Floats of eight bits or fewer, with a scale for each channel."""
+"""Float weights: of eight bits or fewer with a scale for each channel, or of 16 with none."""
+
+from typing import Self
 
 import torch
 
-from sprat.formats.elements import FLOAT_FIELDS, Element
-from sprat.formats.stored import CHANNEL_SCALES, CODES, WeightSpec
+from sprat.formats.elements import FLOAT_DTYPES, FLOAT_FIELDS, Element
+from sprat.formats.grid import Grid, divide
+from sprat.formats.stored import CHANNEL_SCALES, WeightSpec
 
 
-def round_rows(rows: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Tensor]:
-    """The largest weight of each fp32 row gets the largest code."""
-    element = spec.scheme.element
-    scales = rows.abs().amax(-1, keepdim=True) / element.largest
-    return {
-        CODES: encode(rows / scales.masked_fill(scales == 0, 1), element),
-        CHANNEL_SCALES: scales,
-    }
+class NarrowFloatGrid(Grid):
+    @classmethod
+    def fit(cls, groups: torch.Tensor, spec: WeightSpec) -> Self:
+        """The largest weight of each row gets the largest code."""
+        return cls(
+            spec,
+            {CHANNEL_SCALES: groups.abs().amax(-1, keepdim=True) / spec.scheme.element.largest},
+        )
+
+    def encode(self, groups: torch.Tensor) -> torch.Tensor:
+        return encode(divide(groups, self.scales[CHANNEL_SCALES]), self.spec.scheme.element)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return decode(codes, self.spec.scheme.element)
+
+
+class HalfGrid(Grid):
+    @classmethod
+    def fit(cls, groups: torch.Tensor, spec: WeightSpec) -> Self:
+        return cls(spec, {})
+
+    def encode(self, groups: torch.Tensor) -> torch.Tensor:
+        dtype = FLOAT_DTYPES[self.spec.scheme.element]
+        largest = torch.finfo(dtype).max
+        return groups.clamp(-largest, largest).to(dtype).view(torch.int16)
+
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        return codes.view(FLOAT_DTYPES[self.spec.scheme.element]).float()
 
 
 def encode(values: torch.Tensor, element: Element) -> torch.Tensor:

@@ -1,11 +1,12 @@
 """Integer weights in groups: weight = scale * (code - zero)."""
 
 from collections.abc import Callable
+from typing import Self
 
 import torch
-import torch.nn.functional as F
 
-from sprat.formats.stored import CHANNEL_SCALES, CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.grid import Grid, divide
+from sprat.formats.stored import CHANNEL_SCALES, SCALES, ZEROS, WeightSpec
 
 # The scales tried for a group, as multiples of the one that just spans it.
 _STRETCHES = (1.0, 1.02, 0.98, 0.96, 0.94)
@@ -13,35 +14,38 @@ _STRETCHES = (1.0, 1.02, 0.98, 0.96, 0.94)
 _EIGHTHS, _MOST_EIGHTHS = 8, 127
 
 
-def round_rows(rows: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Tensor]:
-    """The parts of some fp32 rows, with a code to a byte."""
-    groups = _grouped(rows, spec)
-    if spec.scheme.is_two_level:
+class IntegerGrid(Grid):
+    @classmethod
+    def fit(cls, groups: torch.Tensor, spec: WeightSpec) -> Self:
+        if not spec.scheme.is_two_level:
+            dtype = spec.scale_dtype or torch.float32
+            scales, zeros = _best_grids(groups, spec, lambda scales: scales.to(dtype).float())
+            parts = {SCALES if spec.scale_dtype else CHANNEL_SCALES: scales}
+            return cls(spec, parts | {ZEROS: zeros} if spec.scheme.zero_point else parts)
         eighth = _span(groups, spec)[0].abs().amax(1, keepdim=True) / _MOST_EIGHTHS
 
         def count(scales: torch.Tensor) -> torch.Tensor:
-            return _divide(scales, eighth).round().clamp(-_MOST_EIGHTHS, _MOST_EIGHTHS)
+            return divide(scales, eighth).round().clamp(-_MOST_EIGHTHS, _MOST_EIGHTHS)
 
-        scales, zeros = _best_grids(groups, spec, lambda scales: count(scales) * eighth)
-        parts = {SCALES: count(scales), CHANNEL_SCALES: eighth * _EIGHTHS}
-    else:
-        dtype = spec.scale_dtype or torch.float32
-        scales, zeros = _best_grids(groups, spec, lambda scales: scales.to(dtype).float())
-        parts = {SCALES: scales, ZEROS: zeros} if spec.scale_dtype else {CHANNEL_SCALES: scales}
-    codes = _ungrouped(_codes(_divide(groups, scales), zeros, spec), spec).to(torch.uint8)
-    return {CODES: codes} | {name: part.squeeze(-1) for name, part in parts.items()}
+        scales, _ = _best_grids(groups, spec, lambda scales: count(scales) * eighth)
+        return cls(spec, {SCALES: count(scales), CHANNEL_SCALES: eighth * _EIGHTHS})
 
+    def encode(self, groups: torch.Tensor) -> torch.Tensor:
+        steps = self.scales[SCALES if SCALES in self.scales else CHANNEL_SCALES]
+        if self.spec.scheme.is_two_level:
+            steps = steps * (self.scales[CHANNEL_SCALES] / _EIGHTHS)
+        return _codes(divide(groups, steps), self._zeros(), self.spec).to(torch.uint8)
 
-def decode(stored: StoredWeight) -> torch.Tensor:
-    """The [N, K] weight before any channel scale, in fp32."""
-    spec, tensors = stored.spec, stored.tensors
-    weights = _grouped(stored.codes(), spec).float()
-    weights -= tensors[ZEROS].unsqueeze(-1) if spec.scheme.zero_point else _midpoint(spec)
-    if spec.scale_dtype is not None:
-        weights *= tensors[SCALES].unsqueeze(-1)
-    if spec.scheme.is_two_level:
-        weights.div_(_EIGHTHS).add_(0.5).floor_()
-    return _ungrouped(weights, spec)
+    def decode(self, codes: torch.Tensor) -> torch.Tensor:
+        weights = codes.float().sub_(self._zeros())
+        if SCALES in self.scales:
+            weights *= self.scales[SCALES]
+        return (
+            weights.div_(_EIGHTHS).add_(0.5).floor_() if self.spec.scheme.is_two_level else weights
+        )
+
+    def _zeros(self) -> torch.Tensor | int:
+        return self.scales.get(ZEROS, _midpoint(self.spec))
 
 
 def _best_grids(
@@ -56,9 +60,9 @@ def _best_grids(
     for stretch in _STRETCHES:
         # Codes are chosen against the scale that will be kept, not the ideal one.
         scales = as_kept(spanning * stretch)
-        zeros = _zeros(_divide(centre, scales), spec)
-        steps = _divide(groups, scales)
-        misses = _codes(steps, zeros, spec).sub_(zeros).sub_(steps).mul_(_divide(scales, spanning))
+        zeros = _zeros(divide(centre, scales), spec)
+        steps = divide(groups, scales)
+        misses = _codes(steps, zeros, spec).sub_(zeros).sub_(steps).mul_(divide(scales, spanning))
         errors.append(
             misses.square_().square_().sum(-1, keepdim=True).where(scales != 0, torch.inf)
         )
@@ -85,12 +89,8 @@ def _zeros(centre_steps: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
     return (_top_code(spec) / 2 - centre_steps).round().clamp(0, _top_code(spec))
 
 
-def _codes(steps: torch.Tensor, zeros: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+def _codes(steps: torch.Tensor, zeros: torch.Tensor | int, spec: WeightSpec) -> torch.Tensor:
     return steps.round().add_(zeros).clamp_(0, _top_code(spec))
-
-
-def _divide(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return values / scales.masked_fill(scales == 0, 1)
 
 
 def _top_code(spec: WeightSpec) -> int:
@@ -99,13 +99,3 @@ def _top_code(spec: WeightSpec) -> int:
 
 def _midpoint(spec: WeightSpec) -> int:
     return 1 << (spec.scheme.element.bits - 1)
-
-
-def _grouped(rows: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
-    """Fills a short last group with zeros, which change neither kind of scale."""
-    padding = spec.groups * spec.group_width - spec.in_features
-    return F.pad(rows, (0, padding)).reshape(-1, spec.groups, spec.group_width)
-
-
-def _ungrouped(groups: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
-    return groups.flatten(1)[:, : spec.in_features]

@@ -27,9 +27,15 @@ class Scheme:
         zero_point: bool | None = None,
         element: str | None = None,
         input_element: str | None = None,
+        preferred: Element | None = None,
     ) -> Scheme:
-        """From a user's options. Raises if the format does not have them."""
+        """From a user's options. Raises if the format does not have them.
+
+        `preferred` is the default element, for a format that has it.
+        """
         row = format_named(format)
+        if element is None and preferred in row.elements:
+            element = preferred.label
         size = row.group_sizes[0] if group_size == "auto" else group_size
         if size not in row.group_sizes or isinstance(size, float):
             sizes = sorted(row.group_sizes, key=lambda size: size or float("inf"))
@@ -68,8 +74,16 @@ class Scheme:
         return options
 
     @property
+    def is_sparse(self) -> bool:
+        return FORMATS[self.format].sparse
+
+    @property
+    def has_channel_scales(self) -> bool:
+        return not self.has_float_groups and self.element.bits < 16
+
+    @property
     def has_float_groups(self) -> bool:
-        """Whether groups have 16-bit scales. If not, each channel has an fp32 one."""
+        """Whether groups have 16-bit scales."""
         return self.element.is_integral and self.input_element == Element.NONE
 
     @property

@@ -12,12 +12,13 @@ import torch
 from sprat.formats.bits import unpack_bits
 from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, SCALE_DTYPES, TOKEN_DTYPES, Element
 from sprat.formats.scheme import Scheme
+from sprat.formats.sparsity import check_positions
 from sprat.formats.table import FORMATS
 
 # The keys in a state dict. The codes take the name `weight` so that a loader that knows nothing of
 # sprat stops at their shape, where it would only warn of an unknown name.
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
-CHANNEL_SCALES = "weight_channel_scale"
+CHANNEL_SCALES, POSITIONS = "weight_channel_scale", "weight_positions"
 
 # Far above any real weight. It lets kernels move a power of two between scales and sums.
 SCALE_LIMIT = 2.0**26
@@ -63,9 +64,13 @@ class WeightSpec:
     def groups(self) -> int:
         return -(-self.in_features // self.group_width)
 
+    @property
+    def row_codes(self) -> int:
+        return 2 * -(-self.in_features // 4) if self.scheme.is_sparse else self.in_features
+
     def parts(self) -> dict[str, Part]:
         """In the order of SpratStored in kernels/abi/sprat.h."""
-        n, row_bytes = self.out_features, -(-self.in_features * self.scheme.element.bits // 8)
+        n, row_bytes = self.out_features, -(-self.row_codes * self.scheme.element.bits // 8)
         # Never the float weight's own shape, or that loader would take the codes for its values.
         shape = (n, row_bytes, 1) if row_bytes == self.in_features else (n, row_bytes)
         parts = {CODES: Part(shape, torch.uint8)}
@@ -73,14 +78,16 @@ class WeightSpec:
             parts[SCALES] = Part((n, self.groups), self.scale_dtype)
         if self.scheme.zero_point:
             parts[ZEROS] = Part((n, self.groups), torch.uint8)
-        if not self.scheme.has_float_groups:
+        if self.scheme.has_channel_scales:
             parts[CHANNEL_SCALES] = Part((n, 1), torch.float32)
+        if self.scheme.is_sparse:
+            parts[POSITIONS] = Part((n, -(-self.in_features // 8)), torch.uint8)
         return parts
 
     def fields(self) -> tuple[int, ...]:
         """The fields of SpratWeight in kernels/abi/sprat.h, which is how operators take a spec."""
         scheme = self.scheme
-        kind = (scheme.element, scheme.input_element, FORMATS[scheme.format].sparse)
+        kind = (scheme.element, scheme.input_element, scheme.is_sparse)
         grouping = (_SCALE_ELEMENTS[self.scale_dtype], scheme.group_size or 0, scheme.zero_point)
         return tuple(map(int, (self.out_features, self.in_features, *kind, *grouping)))
 
@@ -122,13 +129,6 @@ class StoredWeight:
     def to(self, device: torch.device) -> StoredWeight:
         return StoredWeight(self.spec, {name: t.to(device) for name, t in self.tensors.items()})
 
-    def codes(self) -> torch.Tensor:
-        """[N, K], one a byte."""
-        spec = self.spec
-        return unpack_bits(
-            self.tensors[CODES].flatten(1), spec.scheme.element.bits, spec.in_features
-        )
-
     def with_own_scale_dtype(self) -> StoredWeight:
         """Scales from outside keep their type: casting them would change the weight."""
         spec = self.spec
@@ -151,9 +151,15 @@ class StoredWeight:
         if self.device.type == "meta":
             return
         scheme, tensors = self.spec.scheme, self.tensors
-        floats = SCALES if scheme.has_float_groups else CHANNEL_SCALES
-        check_magnitudes(tensors[floats], floats)
         bits = scheme.element.bits
+        if bits == 16:
+            codes = unpack_bits(tensors[CODES].flatten(1), bits, self.spec.row_codes)
+            check_magnitudes(codes.view(FLOAT_DTYPES[scheme.element]), CODES)
+        else:
+            floats = SCALES if scheme.has_float_groups else CHANNEL_SCALES
+            check_magnitudes(tensors[floats], floats)
+        if scheme.is_sparse:
+            check_positions(tensors[POSITIONS], POSITIONS)
         if scheme.zero_point and int(tensors[ZEROS].max()) >= 1 << bits:
             raise ValueError(f"{ZEROS} holds values that do not fit in {bits} bits")
         if scheme.is_two_level and int(tensors[SCALES].min()) == -128:

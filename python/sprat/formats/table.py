@@ -30,6 +30,11 @@ FORMATS = {
         Format("w4a4", _INT4, _INT4),
         Format("w8a8", _INT8, _INT8),
         Format("fp8", _FP8, _FP8),
+        Format("w4a16-2:4", _INT4, group_sizes=_GROUPS, zero_points=(True, False), sparse=True),
+        Format("w8a16-2:4", _INT8, group_sizes=_GROUPS, zero_points=(False, True), sparse=True),
+        Format("w16a16-2:4", (Element.BF16, Element.FP16), sparse=True),
+        Format("w8a8-2:4", _INT8, _INT8, sparse=True),
+        Format("fp8-2:4", _FP8, _FP8, sparse=True),
     ]
 }
 

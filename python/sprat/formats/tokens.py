@@ -1,8 +1,10 @@
-"""Rounding activations, with a scale for each token."""
+"""Rounding and pruning activations, with a scale for each token."""
 
 import torch
 
+from sprat.formats import sparsity
 from sprat.formats.elements import TOKEN_DTYPES, Element
+from sprat.formats.stored import CHANNEL_SCALES, CODES, POSITIONS, StoredWeight, WeightSpec
 
 
 def round_tokens(x: torch.Tensor, element: Element) -> tuple[torch.Tensor, torch.Tensor]:
@@ -17,3 +19,20 @@ def round_tokens(x: torch.Tensor, element: Element) -> tuple[torch.Tensor, torch
     return values.to(TOKEN_DTYPES[element]).contiguous(), scales.where(
         finite, torch.nan
     ).contiguous()
+
+
+def prune_tokens(
+    x: torch.Tensor, spec: WeightSpec, by_magnitude: bool, relu2: bool
+) -> StoredWeight:
+    """[M, K] activations as an `fp8-2:4` weight of M channels."""
+    finite = x.isfinite().all(1, keepdim=True)
+    x = x.float().relu().square() if relu2 else x.float()
+    quads = sparsity.quads_of(x)
+    kept = sparsity.top_two(quads.abs() if by_magnitude else quads)
+    values, scales = round_tokens(
+        sparsity.gather_kept(x, kept).where(finite, torch.nan), spec.scheme.element
+    )
+    codes = values.view(torch.uint8).view(spec.parts()[CODES].shape)
+    return StoredWeight(
+        spec, {CODES: codes, CHANNEL_SCALES: scales, POSITIONS: sparsity.pack_positions(kept)}
+    )

@@ -1,40 +1,87 @@
 """From a float weight to its portable form and back, in any format."""
 
 import torch
+import torch.nn.functional as F
 
-from sprat.formats import floats, integer
-from sprat.formats.bits import pack_bits
-from sprat.formats.stored import CHANNEL_SCALES, CODES, StoredWeight, WeightSpec
+from sprat.formats import sparsity
+from sprat.formats.bits import pack_bits, unpack_bits
+from sprat.formats.floats import HalfGrid, NarrowFloatGrid
+from sprat.formats.grid import Grid
+from sprat.formats.integer import IntegerGrid
+from sprat.formats.stored import CHANNEL_SCALES, CODES, POSITIONS, StoredWeight, WeightSpec
 
 # Rows are rounded a slab at a time, so that the fp32 temporaries stay small.
 _SLAB_WEIGHTS = 1 << 22
 
 
 def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> StoredWeight:
-    """Rounds a finite [N, K] weight to the nearest codes, on its own device."""
+    """Rounds a finite [N, K] weight to the nearest codes, on its own device.
+
+    A sparse format keeps the largest two of every four.
+    """
     stored = StoredWeight.empty(spec, weight.device)
     if weight.is_meta:
         return stored
-    element = spec.scheme.element
-    round_rows = integer.round_rows if element.is_integral else floats.round_rows
     slab = max(1, _SLAB_WEIGHTS // spec.in_features)
     for first in range(0, spec.out_features, slab):
-        rows = slice(first, first + slab)
-        parts = round_rows(weight[rows].detach().float(), spec)
-        parts[CODES] = pack_bits(parts[CODES], element.bits)
-        for name, tensor in stored.tensors.items():
-            tensor[rows].flatten(1).copy_(parts[name])
+        rows, kept = weight[first : first + slab].detach().float(), None
+        if spec.scheme.is_sparse:
+            kept = sparsity.top_two(sparsity.quads_of(rows).abs())
+            rows = sparsity.scatter_kept(sparsity.gather_kept(rows, kept), kept, spec.in_features)
+        grid = fit_grid(rows, spec)
+        store_rows(stored, first, grid, _ungrouped(grid.encode(_grouped(rows, spec)), spec), kept)
     return stored
+
+
+def fit_grid(rows: torch.Tensor, spec: WeightSpec) -> Grid:
+    return _grid_type(spec).fit(_grouped(rows, spec), spec)
+
+
+def store_rows(
+    stored: StoredWeight, first: int, grid: Grid, codes: torch.Tensor, kept: torch.Tensor | None
+) -> None:
+    """`codes` are dense, whatever is kept of them."""
+    parts = {name: scales.flatten(1) for name, scales in grid.scales.items()}
+    if kept is not None:
+        codes, parts[POSITIONS] = sparsity.gather_kept(codes, kept), sparsity.pack_positions(kept)
+    parts[CODES] = pack_bits(codes, grid.spec.scheme.element.bits)
+    for name, tensor in stored.tensors.items():
+        tensor[first : first + len(codes)].flatten(1).copy_(parts[name])
 
 
 def unscaled_weight(stored: StoredWeight) -> torch.Tensor:
     """The [N, K] weight before its channel scales, in fp32, which holds it exactly."""
-    element = stored.spec.scheme.element
-    return integer.decode(stored) if element.is_integral else floats.decode(stored.codes(), element)
+    spec = stored.spec
+    scales = {name: stored.tensors[name] for name in spec.parts()}
+    codes = unpack_bits(scales.pop(CODES).flatten(1), spec.scheme.element.bits, spec.row_codes)
+    positions = scales.pop(POSITIONS, None)
+    grid = _grid_type(spec)(spec, {name: t.float().unsqueeze(-1) for name, t in scales.items()})
+    if positions is None:
+        return _ungrouped(grid.decode(_grouped(codes, spec)), spec)
+    width = spec.scheme.group_size // 2 if spec.scheme.group_size else spec.row_codes
+    groups = F.pad(codes, (0, -spec.row_codes % width)).unflatten(1, (-1, width))
+    values = grid.decode(groups).flatten(1)[:, : spec.row_codes]
+    kept = sparsity.unpack_positions(positions, spec.row_codes // 2)
+    return sparsity.scatter_kept(values, kept, spec.in_features)
 
 
 def dequantize_weight(stored: StoredWeight) -> torch.Tensor:
-    weight = unscaled_weight(stored)
+    weight, scales = unscaled_weight(stored), stored.tensors.get(CHANNEL_SCALES)
+    return weight if scales is None else weight.mul_(scales)
+
+
+def _grid_type(spec: WeightSpec) -> type[Grid]:
+    element = spec.scheme.element
     return (
-        weight.mul_(stored.tensors[CHANNEL_SCALES]) if CHANNEL_SCALES in stored.tensors else weight
+        IntegerGrid if element.is_integral else HalfGrid if element.bits == 16 else NarrowFloatGrid
     )
+
+
+def _grouped(rows: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    """Fills a short last group with zeros, which change no kind of scale."""
+    padded = F.pad(rows, (0, -spec.in_features % spec.group_width))
+    return torch.unflatten(padded, 1, (-1, spec.group_width))
+
+
+def _ungrouped(groups: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    return groups.flatten(1)[:, : spec.in_features]

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
 
 from sprat.formats.activations import activation_number, through_activation
-from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
-from sprat.formats.scheme import GroupSize, Scheme
+from sprat.formats.elements import FLOAT_ELEMENTS
+from sprat.formats.scheme import GroupSize
 from sprat.formats.stored import (
     CHANNEL_SCALES,
+    POSITIONS,
     SCALES,
     ZEROS,
     StoredWeight,
-    WeightSpec,
-    check_magnitudes,
 )
 from sprat.formats.weights import quantize_weight
-from sprat.nn.float_layers import float_weight
+from sprat.nn.float_layers import check_pruning, checked_weight
 from sprat.nn.weight_view import WeightView
 from sprat.runtime import operators
 from sprat.runtime.backends import forcing
@@ -64,6 +63,7 @@ class Linear(nn.Module):
         zero_point: bool | None = None,
         element: str | None = None,
         input_element: str | None = None,
+        prune: Literal["magnitude"] | None = None,
         activation: str | None = None,
     ) -> Self:
         """Quantizes an `nn.Linear` or a transformers `Conv1D`, which is left as it is.
@@ -71,21 +71,28 @@ class Linear(nn.Module):
         The format's options are those of `sprat.quantize`. `activation` is "relu", "relu2", "gelu"
         or "silu", and is applied before the output is rounded.
         """
-        weight = float_weight(linear)
-        if weight is None:
-            raise TypeError(f"expected an nn.Linear or a Conv1D, got {type(linear).__name__}")
-        scheme = Scheme.of(
-            format,
-            group_size=group_size,
-            zero_point=zero_point,
-            element=element,
-            input_element=input_element,
-        )
-        stored = quantize_weight(weight, checked_spec(weight, scheme))
-        bias = linear.bias.detach().clone() if isinstance(linear.bias, torch.Tensor) else None
-        return cls(stored, bias, weight.dtype, activation).train(linear.training)
+        options = {
+            "group_size": group_size,
+            "zero_point": zero_point,
+            "element": element,
+            "input_element": input_element,
+        }
+        weight, spec = checked_weight(linear, format, options)
+        check_pruning(weight, spec.scheme, prune)
+        return cls._holding(quantize_weight(weight, spec), linear, activation)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    @classmethod
+    def _holding(
+        cls, stored: StoredWeight, linear: nn.Module, activation: str | None = None
+    ) -> Self:
+        """With a float layer's bias, dtype and mode."""
+        bias = linear.bias.detach().clone() if isinstance(linear.bias, torch.Tensor) else None
+        dtype = linear.weight.dtype
+        assert isinstance(dtype, torch.dtype)
+        return cls(stored, bias, dtype, activation).train(linear.training)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x = input  # Named as nn.Linear names it, for models that pass it by keyword.
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         # The dictionaries save two trips through nn.Module.__getattr__, a microsecond a call.
@@ -201,7 +208,9 @@ class Linear(nn.Module):
         absent = [prefix + name for name in parts if name not in tensors]
         missing_keys += absent
         foreign = [
-            prefix + name for name in (SCALES, ZEROS, CHANNEL_SCALES) if prefix + name in rest
+            prefix + name
+            for name in (SCALES, ZEROS, CHANNEL_SCALES, POSITIONS)
+            if prefix + name in rest
         ]
         if tensors and absent:
             error_msgs.append(f"a quantized weight cannot be loaded without {', '.join(absent)}")
@@ -259,18 +268,6 @@ class _WithGradients(torch.autograd.Function):
             grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
             None,
         )
-
-
-def checked_spec(weight: torch.Tensor, scheme: Scheme) -> WeightSpec:
-    """The spec that a float weight would be quantized to. Raises if it cannot be."""
-    if weight.dtype not in FLOAT_ELEMENTS:
-        raise TypeError(f"the weight must be float16, bfloat16 or float32, not {weight.dtype}")
-    # bf16 has the range for any fp32 weight's scales.
-    scale_dtype = weight.dtype if weight.dtype in SCALE_DTYPES else torch.bfloat16
-    spec = WeightSpec.of(scheme, weight.shape[0], weight.shape[1], scale_dtype)
-    if not weight.is_meta:
-        check_magnitudes(weight, "the weight")
-    return spec
 
 
 def explain(layer: Linear) -> Explanation:

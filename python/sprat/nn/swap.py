@@ -1,72 +1,40 @@
-"""Replaces a model's float linear layers."""
+"""Finds and replaces a model's float linear layers."""
 
 import warnings
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import TypeVar
 
+import torch
 from torch import nn
-from tqdm.auto import tqdm
 
-from sprat.formats.scheme import GroupSize, Scheme
 from sprat.nn.float_layers import float_weight, is_replaceable
-from sprat.nn.linear import Linear, checked_spec
-
-Model = TypeVar("Model", bound=nn.Module)
+from sprat.nn.linear import Linear
 
 
-def quantize(
-    model: Model,
-    format: str = "w4a16",
-    *,
-    group_size: GroupSize = "auto",
-    zero_point: bool | None = None,
-    element: str | None = None,
-    input_element: str | None = None,
-    skip: Iterable[str] | None = None,
-    progress: bool = False,
-) -> Model:
-    """Replaces each `nn.Linear` and transformers `Conv1D` by a `sprat.Linear`, and returns `model`.
-
-    `group_size` inputs share a scale; None gives one scale a channel. `element` and `input_element`
-    choose among a float format's types, such as "e5m2". Each format has its own defaults.
-
-    `skip` names modules to leave in float, with all that they contain. A name is whole dotted
-    parts, anywhere in the path, and may hold `*`: "lm_head", "layers.0", "layers.*.mlp". By default
-    a language model's output head is skipped. If any layer is refused, none is replaced.
-    """
-    scheme = Scheme.of(
-        format,
-        group_size=group_size,
-        zero_point=zero_point,
-        element=element,
-        input_element=input_element,
-    )
-    if not isinstance(model, nn.Module) or is_replaceable(model):
-        raise TypeError("quantize takes a model; for one layer, use sprat.Linear.from_linear")
-    layers = _layer_names(model, _default_skip(model) if skip is None else _checked(model, skip))
-    if not layers:
-        raise ValueError("the model has no float linear layer left to quantize")
-    for name, *_ in layers:
-        _check_layer(model.get_submodule(name), name, scheme)
-
-    # Only names are held, so that each float weight is freed as soon as it is replaced.
-    for names in tqdm(layers, desc=f"Quantizing to {format}", unit="layer", disable=not progress):
-        layer = Linear.from_linear(model.get_submodule(names[0]), **scheme.options())
-        for name in names:
-            model.set_submodule(name, layer)
-    if isinstance(_output_head(model), Linear):
-        model.config.tie_word_embeddings = False  # type: ignore[union-attr]
-    return model
-
-
-def _layer_names(model: nn.Module, skip: list[str]) -> list[list[str]]:
-    """The names of each layer to replace. A shared layer has several, and stays shared."""
+def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str, list[str]]:
+    """All the names of each layer, by its first. A shared layer has several, and stays shared."""
+    patterns = _default_skip(model) if skip is None else _checked(model, skip)
     layers: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if is_replaceable(module):
             layers.setdefault(module, []).append(name)
-    return [names for names in layers.values() if not any(_matches(names, p) for p in skip)]
+    chosen = [names for names in layers.values() if not any(_matches(names, p) for p in patterns)]
+    if not chosen:
+        raise ValueError("the model has no float linear layer left to quantize")
+    return {names[0]: names for names in chosen}
+
+
+def weight_at(model: nn.Module, name: str) -> torch.Tensor:
+    weight = float_weight(model.get_submodule(name))
+    assert weight is not None
+    return weight
+
+
+def replace(model: nn.Module, names: list[str], layer: Linear) -> None:
+    for name in names:
+        model.set_submodule(name, layer)
+    if _output_head(model) is layer:
+        model.config.tie_word_embeddings = False  # type: ignore[union-attr]
 
 
 def _matches(names: Iterable[str], pattern: str) -> bool:
@@ -78,7 +46,7 @@ def _checked(model: nn.Module, skip: Iterable[str]) -> list[str]:
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for pattern in patterns:
         if not _matches(names, pattern):
-            warnings.warn(f"sprat: skip names {pattern!r}, which is not in the model", stacklevel=3)
+            warnings.warn(f"sprat: skip names {pattern!r}, which is not in the model", stacklevel=4)
     return patterns
 
 
@@ -90,12 +58,3 @@ def _default_skip(model: nn.Module) -> list[str]:
 def _output_head(model: nn.Module) -> nn.Module | None:
     find = getattr(model, "get_output_embeddings", None)
     return find() if find else None
-
-
-def _check_layer(module: nn.Module, name: str, scheme: Scheme) -> None:
-    weight = float_weight(module)
-    assert weight is not None
-    try:
-        checked_spec(weight, scheme)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"cannot quantize {name}: {error}") from None

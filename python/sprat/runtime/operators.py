@@ -42,7 +42,7 @@ def _routed_linear(
     dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
     check_float(dtype)
     _check_input(x, spec, packed.device)
-    backend = _backend_for(spec, x.device, dtype, forced)
+    backend = backend_for(spec, x.device, dtype, forced)
     stored = unpack(packed, spec, home)
     if backend == REFERENCE:
         y = reference_linear(x, stored, bias, list(ACTIVATIONS)[activation], token_scales)
@@ -56,14 +56,14 @@ def _routed_linear(
 def _routed_round_tokens(
     x: torch.Tensor, forced: str, element: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    backend = _backend_for(_ROUNDING_SPEC, x.device, x.dtype, forced)
+    backend = backend_for(_ROUNDING_SPEC, x.device, x.dtype, forced)
     if backend == REFERENCE:
         return round_tokens(x, Element(element))
     values, scales = torch.ops.sprat.round_tokens.default(x, backend, element)
     return values, scales
 
 
-def _backend_for(spec: WeightSpec, device: torch.device, dtype: torch.dtype, forced: str) -> str:
+def backend_for(spec: WeightSpec, device: torch.device, dtype: torch.dtype, forced: str) -> str:
     backend = chosen_backend(spec, device, dtype, forced)
     if backend == REFERENCE and not forced:
         _report_fallback(refusals_on_device(spec, device, dtype))
@@ -103,29 +103,27 @@ def _dequantize(
     return dequantize_weight(stored).to(dtype).contiguous()
 
 
-def _define(
-    name: str, schema: str, function: Callable[..., Any], output: Callable[..., Any]
-) -> Any:
+def define(name: str, schema: str, function: Callable[..., Any], output: Callable[..., Any]) -> Any:
     torch.library.define(f"sprat::{name}", schema)
     torch.library.impl(f"sprat::{name}", "default", function)
     torch.library.impl(f"sprat::{name}", "Meta", output)
     return getattr(torch.ops.sprat, name).default
 
 
-routed_linear = _define(
+routed_linear = define(
     "routed_linear",
     "(Tensor x, Tensor packed, Tensor? bias, str home, int[] spec, int activation, "
     "Tensor? token_scales, int output, str forced) -> Tensor",
     _routed_linear,
     shapes.linear_output,
 )
-routed_round_tokens = _define(
+routed_round_tokens = define(
     "routed_round_tokens",
     "(Tensor x, str forced, int element) -> (Tensor, Tensor)",
     _routed_round_tokens,
     shapes.rounded_output,
 )
-dequantize = _define(
+dequantize = define(
     "dequantize",
     "(Tensor packed, str home, int[] spec, ScalarType dtype) -> Tensor",
     _dequantize,

@@ -1,9 +1,17 @@
 """Between the portable form and a back end's private one, which is a single run of bytes."""
 
+import math
+
 import torch
 
 from sprat.formats.stored import StoredWeight, WeightSpec
 from sprat.runtime.backends import REFERENCE
+
+
+def packed_bytes(spec: WeightSpec, backend: str) -> int:
+    if backend == REFERENCE:
+        return sum(math.prod(part.shape) * part.dtype.itemsize for part in spec.parts().values())
+    return int(torch.ops.sprat.packed_bytes(backend, spec.fields()))
 
 
 def pack(stored: StoredWeight, backend: str) -> torch.Tensor:

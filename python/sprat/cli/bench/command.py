@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     device, dtype = device_and_dtype(options)
-    setting = Setting(scheme_of(options, options.zero_point), device, dtype)
+    setting = Setting(scheme_of(options, dtype, options.zero_point), device, dtype)
     default_shapes = [] if options.model else _DEFAULT_BLOCKS[device.type]
     chosen_shapes = options.shapes or [_block(name) for name in default_shapes]
     if options.plot and not chosen_shapes:
@@ -74,7 +74,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _picked_backend(setting: Setting) -> str:
     linear = torch.nn.Linear(256, 256, device=setting.device, dtype=setting.dtype)
-    layer = sprat.Linear.from_linear(linear, **setting.scheme.options())
+    layer = sprat.Linear.from_linear(linear, **setting.options())
     return sprat.explain(layer).backend
 
 

@@ -32,8 +32,9 @@ def _float_copies(linear: nn.Linear) -> list[Layer]:
 
 
 def _sprat_copies(setting: Setting, linear: nn.Linear) -> list[Layer]:
-    layer = sprat.Linear.from_linear(linear, **setting.scheme.options())
-    return [copy.deepcopy(layer) for _ in range(copy_count(linear, setting.scheme.element.bits))]
+    layer = sprat.Linear.from_linear(linear, **setting.options())
+    bits = 8 * layer._packed.nbytes / linear.weight.numel()
+    return [copy.deepcopy(layer) for _ in range(copy_count(linear, bits))]
 
 
 def _sprat_gemm_copies(setting: Setting, linear: nn.Linear) -> list[Layer]:

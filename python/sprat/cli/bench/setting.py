@@ -1,5 +1,6 @@
 """What a run times, and what it takes to be timed."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,10 @@ class Setting:
     device: torch.device
     dtype: torch.dtype
 
+    def options(self) -> dict[str, Any]:
+        """For quantizing random weights, whose quality does not matter."""
+        return self.scheme.options() | {"prune": "magnitude" if self.scheme.is_sparse else None}
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -28,6 +33,6 @@ class Contender:
     prepare: Callable[[torch.Tensor], Any] = lambda x: x
 
 
-def copy_count(linear: nn.Linear, bits: int) -> int:
+def copy_count(linear: nn.Linear, bits: float) -> int:
     most = 1024  # Tiny layers are bound by the launch, wherever their weights come from.
-    return min(-(-ROTATION_BYTES * 8 // (linear.weight.numel() * bits)), most)
+    return min(math.ceil(ROTATION_BYTES * 8 / (linear.weight.numel() * bits)), most)

@@ -1,22 +1,14 @@
-"""Functional operators, for people who write serving engines. None of them has gradients."""
+"""Activations that are rounded once, for any number of layers."""
 
 from typing import NamedTuple
 
 import torch
 
 from sprat.formats.elements import TOKEN_DTYPES, element_named
-from sprat.formats.tinygemm import dequantize_tinygemm, unpack_tinygemm
 from sprat.nn.linear import Linear
+from sprat.ops.checks import check_activations, check_tensor
 from sprat.runtime import operators
 from sprat.runtime.backends import forcing
-
-__all__ = [
-    "QuantizedActivations",
-    "dequantize_tinygemm",
-    "linear",
-    "quantize_activations",
-    "unpack_tinygemm",
-]
 
 _ELEMENTS = {element.label: (int(element), dtype) for element, dtype in TOKEN_DTYPES.items()}
 
@@ -33,9 +25,7 @@ def quantize_activations(x: torch.Tensor, element: str) -> QuantizedActivations:
     """Rounds each token to "int8", "int4", "e4m3" or "e5m2", as a layer itself would."""
     if element not in _ELEMENTS:
         element_named(element, tuple(TOKEN_DTYPES), "element")
-    operators.check_float(x.dtype)
-    if x.dim() == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x needs a last dimension that is not empty; got shape {list(x.shape)}")
+    check_activations(x)
     values, scales = operators.routed_round_tokens(
         x.detach(), forcing.backend, _ELEMENTS[element][0]
     )
@@ -58,12 +48,7 @@ def linear(
         raise ValueError(f"this {scheme.format} layer takes {wanted} activations, not {element}")
     if values.dtype != _ELEMENTS[element][1]:
         raise TypeError(f"{element} values must be {_ELEMENTS[element][1]}, not {values.dtype}")
-    shape, device = [*values.shape[:-1], 1], values.device
-    if (scales.dtype, list(scales.shape), scales.device) != (torch.float32, shape, device):
-        raise ValueError(
-            f"the scales must be torch.float32 of shape {shape} on {device}, "
-            f"but are {scales.dtype} of shape {list(scales.shape)} on {scales.device}"
-        )
+    check_tensor(scales, "the scales", [torch.float32], [*values.shape[:-1], 1], values.device)
     dtype = dtype or layer._dtype
     operators.check_float(dtype, "dtype")
     return layer._multiply_rounded(values, scales, dtype)

@@ -1,0 +1,94 @@
+// Prunes activations to 2:4 and rounds them to FP8, straight into the layout of a sparse weight.
+#include "cuda/common/lane_words.h"
+#include "cuda/common/token_blocks.cuh"
+#include "numeric/pruning.h"
+
+namespace sprat::cuda {
+namespace {
+
+// A thread takes what one lane has of a chunk: of two tokens, a piece from each half.
+constexpr int kLaneInputs = 2 * kPieceInputs;
+
+struct PrunedPiece {
+  KeptPair first, second;
+};
+
+// Padding is zeros. Within the last quad it can be kept, and is multiplied by zeros.
+template <bool Aligned>
+SPRAT_DEVICE PrunedPiece prune_piece(const SpratPruning& job, int token, int input) {
+  const SpratRounding& tokens = job.rounding;
+  const uint16_t* x = static_cast<const uint16_t*>(tokens.x) + token * tokens.x_stride;
+  const uint4 piece =
+      token < tokens.m && input < tokens.k ? load_piece<Aligned>(x, input, tokens.k) : uint4{};
+  float quads[2][4];
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    const float2 pair = widen(word_of(piece, at), tokens.x_element);
+    quads[at / 2][at % 2 * 2] = pair.x, quads[at / 2][at % 2 * 2 + 1] = pair.y;
+  }
+  return {{job, quads[0]}, {job, quads[1]}};
+}
+
+// One thread block for each pair of tokens, those that pad the last panel too.
+template <bool Aligned>
+__global__ void __launch_bounds__(kMostThreads) prune_pair(const SpratPruning job) {
+  const Layout layout(pruned_as_weight(job.rounding));
+  const int first_token = 2 * blockIdx.x, element = job.rounding.code_element;
+  const int lanes = layout.blocks * kBlockInputs / kLaneInputs;
+  // Of the piece that goes in operand register `reg`.
+  const auto prune = [&](int lane, int reg) {
+    const int input =
+        lane / 4 * kChunkInputs + reg / 2 * (kChunkInputs / 2) + lane % 4 * kPieceInputs;
+    return prune_piece<Aligned>(job, first_token + reg % 2, input);
+  };
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+
+  uint32_t largest[2] = {};
+  for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const PrunedPiece piece = prune(lane, reg);
+      largest[reg % 2] = max(largest[reg % 2], max(piece.first.largest, piece.second.largest));
+    }
+  }
+  const TokenScale scales[] = {{largest_in_block(largest[0], 0), element},
+                               {largest_in_block(largest[1], 1), element}};
+  uint8_t* packed = static_cast<uint8_t*>(job.rounding.codes);
+  if (threadIdx.x == 0) {
+    reinterpret_cast<float2*>(packed + layout.channel_scales_offset())[blockIdx.x] = {
+        scales[0].scale, scales[1].scale};
+  }
+
+  const int row = first_token % kPanelChannels, first_lane = row % kFragmentChannels / 2 * 4;
+  packed += layout.block_offset(first_token / kPanelChannels, 0) +
+            row / kFragmentChannels * layout.chunk.fragment_bytes();
+  for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
+    uint32_t* fragment =
+        reinterpret_cast<uint32_t*>(packed + int64_t{lane / 4} * layout.chunk.bytes());
+    uint32_t words[4];
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const auto [first, second] = prune(lane, reg);
+      const TokenScale& scale = scales[reg % 2];
+      words[reg] = join_pairs(encode_pair({first.first, first.second}, scale, element),
+                              encode_pair({second.first, second.second}, scale, element), scale);
+      const BitPlace place = place_of_positions(
+          layout.chunk, true, row % kFragmentChannels + reg % 2, reg / 2 * 8 + lane % 4 * 2);
+      reinterpret_cast<uint8_t*>(fragment + place.word)[place.bit / 8] =
+          first.positions | second.positions << 4;
+    }
+    reinterpret_cast<uint4*>(fragment)[first_lane + lane % 4] = {words[0], words[1], words[2],
+                                                                 words[3]};
+  }
+}
+
+}  // namespace
+
+void CommonBackend::prune_tokens(const SpratPruning& job, const SpratContext& context) {
+  const SpratRounding& tokens = job.rounding;
+  token_blocks(tokens, round_up(tokens.m, kPanelChannels) / 2, kLaneInputs, context)(
+      context.stream, has_aligned_pieces(tokens) ? prune_pair<true> : prune_pair<false>, job);
+}
+
+}  // namespace sprat::cuda

@@ -1,0 +1,56 @@
+// 2:4 sparsity: two of every four inputs are kept. A quad's positions are a nibble, with the index
+// of the first that is kept in its low two bits, and the greater index of the second in its high.
+#pragma once
+
+#include "abi/sprat.h"
+#include "numeric/epilogue.h"
+
+namespace sprat {
+
+// The first two: what padding has.
+constexpr uint32_t kFirstPositions = 0x4;
+
+// A quad of activations, pruned. Of equals, the earlier is kept.
+struct KeptPair {
+  float first, second;
+  uint32_t positions;
+  uint32_t largest;  // For TokenScale. It is infinity or NaN if any of the four was.
+
+  SPRAT_INLINE KeptPair(const SpratPruning& job, float (&quad)[4]) {
+    const auto size = [](float value) { return bits_as<uint32_t>(value) & 0x7fffffff; };
+    uint32_t any = 0;
+    float rank[4];
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
+      any = at_least(any, size(quad[at]));
+      if (job.relu2) quad[at] = relu(quad[at]) * relu(quad[at]);
+      rank[at] = job.by_magnitude ? __builtin_fabsf(quad[at]) : quad[at];
+    }
+    bool kept[4];
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
+      int above = 0;
+      SPRAT_UNROLL_ON_GPU for (int other = 0; other < 4; ++other) {
+        if (other != at) above += other < at ? !(rank[at] > rank[other]) : rank[other] > rank[at];
+      }
+      kept[at] = above < 2;
+    }
+    const bool finite = any < 0x7f800000;
+    first = kept[0] ? quad[0] : kept[1] ? quad[1] : quad[2];
+    second = kept[3] ? quad[3] : kept[2] ? quad[2] : quad[1];
+    positions = !finite ? kFirstPositions
+                        : (kept[0]   ? 0
+                           : kept[1] ? 1
+                                     : 2) |
+                              (kept[3]   ? 3
+                               : kept[2] ? 2
+                                         : 1)
+                                  << 2;
+    largest = finite ? at_least(size(first), size(second)) : any;
+  }
+};
+
+// Pruned activations take a weight's place in the multiply, since only that can be sparse.
+SPRAT_INLINE SpratWeight pruned_as_weight(const SpratRounding& job) {
+  return {job.m, job.k, job.code_element, job.code_element, 1, SPRAT_NONE, 0, 0};
+}
+
+}  // namespace sprat

@@ -1,0 +1,125 @@
+"""Quantizes a whole model."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from sprat.calibration.batches import calls_of
+from sprat.calibration.hessians import hessians_of
+from sprat.calibration.solver import calibrated_weight
+from sprat.calibration.stages import Survey
+from sprat.formats.scheme import GroupSize, Scheme
+from sprat.formats.stored import StoredWeight
+from sprat.formats.weights import quantize_weight
+from sprat.nn import swap
+from sprat.nn.float_layers import check_pruning, checked_weight, is_replaceable
+from sprat.nn.linear import Linear
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(
+    model: Model,
+    format: str = "w4a16",
+    *,
+    group_size: GroupSize = "auto",
+    zero_point: bool | None = None,
+    element: str | None = None,
+    input_element: str | None = None,
+    skip: Iterable[str] | None = None,
+    calibration: Iterable[Any] | None = None,
+    prune: Literal["magnitude"] | None = None,
+    progress: bool | None = None,
+) -> Model:
+    """Replaces each `nn.Linear` and transformers `Conv1D` by a `sprat.Linear`, and returns `model`.
+
+    `group_size` inputs share a scale; None gives one scale a channel. `element` and `input_element`
+    choose among a float format's types, such as "e5m2". Each format has its own defaults.
+
+    `skip` names modules to leave in float, with all that they contain. A name is whole dotted
+    parts, anywhere in the path, and may hold `*`: "lm_head", "layers.0", "layers.*.mlp". By default
+    a language model's output head is skipped. If any layer is refused, none is replaced.
+
+    `calibration` is sample inputs, each a tensor or a tuple or dict of the model's arguments. With
+    them, weights are rounded by GPTQ and pruned by SparseGPT. Without, a 2:4 format needs weights
+    that are 2:4 already, or `prune="magnitude"`. A progress bar is shown by default if calibrating.
+    """
+    options: dict[str, Any] = {
+        "group_size": group_size,
+        "zero_point": zero_point,
+        "element": element,
+        "input_element": input_element,
+    }
+    check_pruning(None, Scheme.of(format, **options), prune)
+    if not isinstance(model, nn.Module) or is_replaceable(model):
+        raise TypeError("quantize takes a model; for one layer, use sprat.Linear.from_linear")
+    # Only names are held, so that each float weight is freed as soon as it is replaced.
+    layers = swap.layers_to_replace(model, skip)
+    specs = {}
+    for name in layers:
+        with _naming(name):
+            specs[name] = checked_weight(model.get_submodule(name), format, options)[1]
+
+    def weight_of(name: str) -> torch.Tensor:
+        return swap.weight_at(model, name)
+
+    def replace(name: str, stored: StoredWeight) -> None:
+        swap.replace(model, layers.pop(name), Linear._holding(stored, model.get_submodule(name)))
+        bar.update()
+
+    with torch.no_grad(), _evaluating(model):
+        survey = (
+            None
+            if calibration is None
+            else Survey(model, list(layers), calls_of(model, calibration))
+        )
+        unreached = [name for name in layers if survey is None or name not in survey.reached]
+        for name in unreached:
+            with _naming(f"{name}, which no calibration batch reaches" if survey else name):
+                check_pruning(weight_of(name), specs[name].scheme, prune)
+        if survey and unreached:
+            warnings.warn(
+                f"sprat: no calibration batch reaches {len(unreached)} layers, such as "
+                f"{unreached[0]}, so they are quantized without calibration",
+                stacklevel=2,
+            )
+
+        shown = survey is not None if progress is None else progress
+        title = f"{'Calibrating' if survey else 'Quantizing to'} {format}"
+        with tqdm(total=len(layers), desc=title, unit="layer", disable=not shown) as bar:
+            for stage in survey.stages() if survey else []:
+                hessians = hessians_of(model, stage)
+                for name in list(hessians):
+                    with _naming(name):
+                        replace(
+                            name,
+                            calibrated_weight(weight_of(name), hessians.pop(name), specs[name]),
+                        )
+            for name in list(layers):
+                replace(name, quantize_weight(weight_of(name), specs[name]))
+    return model
+
+
+@contextlib.contextmanager
+def _naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot quantize {layer}: {error}") from None
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Dropout would spoil calibration. Modes are kept by name, since modules are replaced."""
+    modes = {name: module.training for name, module in model.named_modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for name, module in model.named_modules():
+            module.training = modes.get(name, module.training)
