@@ -14,7 +14,7 @@ from sprat.calibration.hessians import hessians_of
 from sprat.calibration.solver import calibrated_weight
 from sprat.calibration.stages import Survey
 from sprat.formats.scheme import GroupSize, Scheme
-from sprat.formats.stored import StoredWeight
+from sprat.formats.stored import StoredWeight, WeightSpec
 from sprat.formats.weights import quantize_weight
 from sprat.nn import swap
 from sprat.nn.float_layers import check_pruning, checked_weight, is_replaceable
@@ -65,44 +65,43 @@ def quantize(
         with _naming(name):
             specs[name] = checked_weight(model.get_submodule(name), format, options)[1]
 
-    def weight_of(name: str) -> torch.Tensor:
-        return swap.weight_at(model, name)
-
-    def replace(name: str, stored: StoredWeight) -> None:
-        swap.replace(model, layers.pop(name), Linear._holding(stored, model.get_submodule(name)))
-        bar.update()
-
+    shown = calibration is not None if progress is None else progress
     with torch.no_grad(), _evaluating(model):
-        survey = (
-            None
-            if calibration is None
-            else Survey(model, list(layers), calls_of(model, calibration))
-        )
-        unreached = [name for name in layers if survey is None or name not in survey.reached]
-        for name in unreached:
-            with _naming(f"{name}, which no calibration batch reaches" if survey else name):
-                check_pruning(weight_of(name), specs[name].scheme, prune)
-        if survey and unreached:
-            warnings.warn(
-                f"sprat: no calibration batch reaches {len(unreached)} layers, such as "
-                f"{unreached[0]}, so they are quantized without calibration",
-                stacklevel=2,
-            )
-
-        shown = survey is not None if progress is None else progress
-        title = f"{'Calibrating' if survey else 'Quantizing to'} {format}"
-        with tqdm(total=len(layers), desc=title, unit="layer", disable=not shown) as bar:
-            for stage in survey.stages() if survey else []:
-                hessians = hessians_of(model, stage)
-                for name in list(hessians):
-                    with _naming(name):
-                        replace(
-                            name,
-                            calibrated_weight(weight_of(name), hessians.pop(name), specs[name]),
-                        )
-            for name in list(layers):
-                replace(name, quantize_weight(weight_of(name), specs[name]))
+        survey = None
+        if calibration is not None:
+            survey = Survey(model, list(layers), calls_of(model, calibration), shown)
+        for name in layers:
+            if survey is None or name not in survey.reached:
+                with _naming(f"{name}, which no calibration batch reaches" if survey else name):
+                    check_pruning(swap.weight_at(model, name), specs[name].scheme, prune)
+        weights = _stored_weights(model, specs, survey)
+        title = f"Quantizing to {format}"
+        for name, stored in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
+            swap.replace(model, layers[name], Linear._holding(stored, model.get_submodule(name)))
     return model
+
+
+def _stored_weights(
+    model: nn.Module, specs: dict[str, WeightSpec], survey: Survey | None
+) -> Iterator[tuple[str, StoredWeight]]:
+    """The caller replaces each layer at once, so that later ones are calibrated on its output."""
+    left = dict(specs)
+    for stage in survey.stages() if survey else []:
+        hessians = hessians_of(model, stage)
+        for name in list(hessians):
+            with _naming(name):
+                stored = calibrated_weight(
+                    swap.weight_at(model, name), hessians.pop(name), left.pop(name)
+                )
+            yield name, stored
+    if survey and left:
+        warnings.warn(
+            f"sprat: no calibration batch reaches {len(left)} layers, such as {next(iter(left))}, "
+            "so they are quantized without calibration",
+            stacklevel=1,
+        )
+    for name, spec in left.items():
+        yield name, quantize_weight(swap.weight_at(model, name), spec)
 
 
 @contextlib.contextmanager

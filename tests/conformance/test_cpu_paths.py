@@ -2,6 +2,7 @@
 
 import pytest
 
+import sprat
 from support import TESTS, run_python
 
 pytestmark = pytest.mark.subprocess
@@ -19,8 +20,13 @@ def test_each_instruction_set_conforms(request, isa):
     if "but this processor has" in status:
         pytest.skip(status)
     assert status == f"cpu: usable ({isa})"
-    quick = ("-m", "not (subprocess or compile or large)", "-p", "no:cacheprovider")
-    run_python("-m", "pytest", TESTS / "conformance", "--backend=cpu", *quick, SPRAT_CPU_ISA=isa)
+    if status in map(str, sprat.backends()):
+        return  # This process's own tests run on it.
+    # Only the multiply differs, and it takes float16 as it does float32.
+    files = [TESTS / "conformance" / f"test_{name}.py" for name in ("codes", "numbers", "shapes")]
+    chosen = ("-m", "not subprocess", "-k", "(bfloat16 or float32) and not views")
+    options = ("--backend=cpu", "-p", "no:cacheprovider", *chosen)
+    run_python("-m", "pytest", *files, *options, SPRAT_CPU_ISA=isa)
 
 
 def test_an_unknown_instruction_set_is_named():

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import sprat
+from plans import schedule_problems
 from sprat import ops
 from sprat.formats.activations import ACTIVATIONS
-from support import ROUNDING, SCHEDULE_PROBLEMS, VIEWS, integer_input, normal_input
+from sprat.formats.scheme import Scheme
+from support import ROUNDING, VIEWS, integer_input, normal_input
 
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
@@ -79,7 +81,7 @@ def test_products_with_a_bias_and_an_activation(target, element, weight_element)
 
 
 def test_every_tile_and_schedule_transposed(gpu_backend):
-    for n, m, k in SCHEDULE_PROBLEMS:
+    for n, m, k in schedule_problems(Scheme.of("fp8-2:4")):
         weight = (*dense_weight(gpu_backend, n, k), integer_input(gpu_backend, n))
         check_product(integer_input(gpu_backend, m, k), weight)
 

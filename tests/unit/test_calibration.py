@@ -7,6 +7,7 @@ from torch import nn
 
 import sprat
 from sprat.calibration.solver import calibrated_weight
+from sprat.calibration.stages import Stage, Survey
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import WeightSpec
 from sprat.formats.weights import dequantize_weight, quantize_weight
@@ -68,15 +69,10 @@ def test_blocks_run_alone_and_give_what_the_whole_model_would(monkeypatch):
     chained.register_forward_hook(lambda *_: runs.append(1))
     sprat.quantize(chained, "w4a16", calibration=batches)
     assert len(runs) == len(batches)
+    monkeypatch.setattr(Survey, "stages", lambda survey: [Stage(survey._layers, survey._run_model)])
     for block in range(2):  # Each call sees the blocks before it as they have been quantized.
-        monkeypatch.setattr(sprat.calibration.stages, "_likely_chain", lambda *_: [])
-        monkeypatch.setattr(sprat.calibration.stages.Survey, "stages", whole_model_stage)
         sprat.quantize(whole, "w4a16", calibration=batches, skip=["lm_head", f"layers.{1 - block}"])
     torch.testing.assert_close(chained.state_dict(), whole.state_dict(), rtol=0, atol=0)
-
-
-def whole_model_stage(survey):
-    yield sprat.calibration.stages.Stage(survey._layers, survey._run_model)
 
 
 def test_float_weights_are_freed_a_block_at_a_time():

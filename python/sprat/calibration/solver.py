@@ -1,4 +1,4 @@
-"""GPTQ (Frantar et al., 2022) and SparseGPT (Frantar and Alistarh, 2023), which share one loop.
+"""GPTQ and SparseGPT, which share one loop.
 
 Columns are rounded, or pruned, one at a time. The error of each is made up for by those still to
 come, as far as their inputs are correlated with its own.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from tqdm.auto import tqdm
 
 from sprat.calibration.batches import Call
 
@@ -25,7 +26,9 @@ class Stage:
 class Survey:
     """One run of the untouched model. It finds any fault in the batches before a weight is lost."""
 
-    def __init__(self, model: nn.Module, layers: list[str], calls: list[Call]) -> None:
+    def __init__(
+        self, model: nn.Module, layers: list[str], calls: list[Call], progress: bool
+    ) -> None:
         self._model, self._layers, self._calls = model, layers, calls
         self._chain = _likely_chain(model, layers)
         self.reached: set[str] = set()
@@ -43,7 +46,7 @@ class Survey:
                 hooks.enter_context(
                     model.get_submodule(name).register_forward_hook(note, with_kwargs=True)
                 )
-            for call in calls:
+            for call in tqdm(calls, "Checking the batches", unit="batch", disable=not progress):
                 self._block_calls.append([])
                 self._last_output = None
                 call.on(model)

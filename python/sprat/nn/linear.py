@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import nn
 
-from sprat.formats.activations import activation_number, through_activation
+from sprat.formats.activations import activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.scheme import GroupSize
 from sprat.formats.stored import (
@@ -20,6 +20,7 @@ from sprat.formats.stored import (
 )
 from sprat.formats.weights import quantize_weight
 from sprat.nn.float_layers import check_pruning, checked_weight
+from sprat.nn.gradients import WithGradients
 from sprat.nn.weight_view import WeightView
 from sprat.runtime import operators
 from sprat.runtime.backends import forcing
@@ -100,7 +101,7 @@ class Linear(nn.Module):
         if torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         ):
-            y: torch.Tensor = _WithGradients.apply(x, bias, self)
+            y: torch.Tensor = WithGradients.apply(x, bias, self)
             return y
         return self._multiply(x, bias, self._activation_number)
 
@@ -243,31 +244,6 @@ class Linear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._hold(state["_buffers"]["_packed"])
-
-
-class _WithGradients(torch.autograd.Function):
-    """Gradients for the input and the bias. The weight is frozen, and rounding is ignored."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: Linear
-    ) -> torch.Tensor:
-        ctx.layer = layer
-        if layer._activation:
-            ctx.save_for_backward(x, bias)
-        return layer._multiply(x, bias, layer._activation_number)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        for_x, for_bias, _ = ctx.needs_input_grad
-        if activation := ctx.layer._activation:
-            before = ctx.layer._multiply(*ctx.saved_tensors, activation_number(None))
-            grad = through_activation(activation, before, grad)
-        return (
-            grad @ ctx.layer.dequantize(grad.dtype) if for_x else None,
-            grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
-            None,
-        )
 
 
 def explain(layer: Linear) -> Explanation:
