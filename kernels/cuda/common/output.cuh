@@ -93,7 +93,7 @@ class ChannelPairWriter {
       uint16_t* to = first + int64_t{row_of(pair)} * gemm_.n;
       if (row_of(pair) >= rows) continue;
       if constexpr (Aligned) {
-        *reinterpret_cast<uint32_t*>(to) = pairs[pair];
+        __stcs(reinterpret_cast<uint32_t*>(to), pairs[pair]);  // Or y would push x out of L2.
       } else {
         to[0] = pairs[pair];
         if (channel_ + 1 < gemm_.n) to[1] = pairs[pair] >> 16;

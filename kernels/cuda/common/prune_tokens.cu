@@ -15,18 +15,39 @@ struct PrunedPiece {
 
 // Padding is zeros. Within the last quad it can be kept, and is multiplied by zeros.
 template <bool Aligned>
-SPRAT_DEVICE PrunedPiece prune_piece(const SpratPruning& job, int token, int input) {
-  const SpratRounding& tokens = job.rounding;
+SPRAT_DEVICE uint4 padded_piece(const SpratRounding& tokens, int token, int input) {
   const uint16_t* x = static_cast<const uint16_t*>(tokens.x) + token * tokens.x_stride;
-  const uint4 piece =
-      token < tokens.m && input < tokens.k ? load_piece<Aligned>(x, input, tokens.k) : uint4{};
+  return token < tokens.m && input < tokens.k ? load_piece<Aligned>(x, input, tokens.k) : uint4{};
+}
+
+SPRAT_DEVICE PrunedPiece prune(const SpratPruning& job, uint4 piece) {
   float quads[2][4];
 #pragma unroll
   for (int at = 0; at < 4; ++at) {
-    const float2 pair = widen(word_of(piece, at), tokens.x_element);
+    const float2 pair = widen(word_of(piece, at), job.rounding.x_element);
     quads[at / 2][at % 2 * 2] = pair.x, quads[at / 2][at % 2 * 2 + 1] = pair.y;
   }
   return {{job, quads[0]}, {job, quads[1]}};
+}
+
+// As KeptPair has it. Unless negative values compete by value, the largest is always kept, and can
+// be found without pruning.
+SPRAT_DEVICE uint32_t largest_kept(const SpratPruning& job, uint4 piece) {
+  if (!job.by_magnitude && !job.relu2) {
+    const auto [first, second] = prune(job, piece);
+    return max(first.largest, second.largest);
+  }
+  uint32_t sizes = 0, positives = 0;
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    sizes = __vmaxu2(sizes, word_of(piece, at) & 0x7fff7fff);
+    positives = __vmaxs2(positives, word_of(piece, at));
+  }
+  const auto greater = [&](uint32_t pair) {
+    return widen(max(pair & 0xffff, pair >> 16), job.rounding.x_element).x;
+  };
+  const float size = greater(sizes), positive = greater(positives);
+  return __float_as_uint(job.relu2 && isfinite(size) ? positive * positive : size);
 }
 
 // One thread block for each pair of tokens, those that pad the last panel too.
@@ -35,21 +56,19 @@ __global__ void __launch_bounds__(kMostThreads) prune_pair(const SpratPruning jo
   const Layout layout(pruned_as_weight(job.rounding));
   const int first_token = 2 * blockIdx.x, element = job.rounding.code_element;
   const int lanes = layout.blocks * kBlockInputs / kLaneInputs;
-  // Of the piece that goes in operand register `reg`.
-  const auto prune = [&](int lane, int reg) {
+  // The piece that goes in operand register `reg`.
+  const auto piece = [&](int lane, int reg) {
     const int input =
         lane / 4 * kChunkInputs + reg / 2 * (kChunkInputs / 2) + lane % 4 * kPieceInputs;
-    return prune_piece<Aligned>(job, first_token + reg % 2, input);
+    return padded_piece<Aligned>(job.rounding, first_token + reg % 2, input);
   };
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  begin_token_block();
 
   uint32_t largest[2] = {};
   for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      const PrunedPiece piece = prune(lane, reg);
-      largest[reg % 2] = max(largest[reg % 2], max(piece.first.largest, piece.second.largest));
+      largest[reg % 2] = max(largest[reg % 2], largest_kept(job, piece(lane, reg)));
     }
   }
   const TokenScale scales[] = {{largest_in_block(largest[0], 0), element},
@@ -69,7 +88,7 @@ __global__ void __launch_bounds__(kMostThreads) prune_pair(const SpratPruning jo
     uint32_t words[4];
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      const auto [first, second] = prune(lane, reg);
+      const auto [first, second] = prune(job, piece(lane, reg));
       const TokenScale& scale = scales[reg % 2];
       words[reg] = join_pairs(encode_pair({first.first, first.second}, scale, element),
                               encode_pair({second.first, second.second}, scale, element), scale);

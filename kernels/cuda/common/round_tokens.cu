@@ -9,8 +9,7 @@ __global__ void __launch_bounds__(kMostThreads) round_token(const SpratRounding 
   const uint16_t* x = static_cast<const uint16_t*>(job.x) + blockIdx.x * job.x_stride;
   uint8_t* codes = static_cast<uint8_t*>(job.codes) + blockIdx.x * job.k;
   const int k = job.k, start = threadIdx.x * kPieceInputs, stride = blockDim.x * kPieceInputs;
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
+  begin_token_block();
 
   uint32_t largest = 0;
 #pragma unroll 4

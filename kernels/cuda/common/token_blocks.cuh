@@ -14,6 +14,15 @@ namespace sprat::cuda {
 constexpr int kMostThreads = 1024;
 constexpr int kPieceInputs = 8;
 
+// The multiply's blocks avoid multiprocessors that hold ours, and pile up on the rest for the whole
+// of their run. So it starts early only if ours are on hardly any, or on all.
+SPRAT_DEVICE void begin_token_block() {
+  uint32_t multiprocessors;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
+  if (gridDim.x <= 4 || gridDim.x >= multiprocessors) let_next_kernel_start();
+  wait_for_earlier_kernels();
+}
+
 // Past the end of the token, a piece is zeros.
 template <bool Aligned>
 SPRAT_DEVICE uint4 load_piece(const uint16_t* x, int64_t first, int64_t k) {

@@ -16,15 +16,15 @@ constexpr int kMostSharedBytes = 227 << 10;
 struct Tile {
   int tokens;
   int warpgroups;  // That multiply, each taking one or two strips. One more warp issues the copies.
-  int resident;    // Thread blocks that divide a multiprocessor's shared memory, as a rule.
-  int most_resident;  // Those that its registers have room for.
-  int batch;          // The most steps in one commit of wgmma.
+  // Thread blocks that may divide a multiprocessor's shared memory. Registers set the most.
+  int least_resident, most_resident;
+  int batch;  // The most steps in one commit of wgmma.
   // Of the format.
   ChunkShape chunk = {};
   int input_bytes = 0;
 
   SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int its_input_bytes) const {
-    return {tokens, warpgroups, resident, most_resident, batch, its_chunk, its_input_bytes};
+    return {tokens, warpgroups, least_resident, most_resident, batch, its_chunk, its_input_bytes};
   }
 
   SPRAT_INLINE constexpr bool is_small() const { return tokens <= 16; }
@@ -61,7 +61,7 @@ struct Tile {
 };
 
 constexpr Tile kTiles[] = {
-    {8, 1, 4, 4, 2},  {16, 1, 2, 4, 2},  {32, 1, 2, 2, 2},  {48, 1, 2, 2, 4},  {64, 1, 2, 2, 4},
+    {8, 1, 2, 4, 2},  {16, 1, 2, 4, 2},  {32, 1, 2, 2, 2},  {48, 1, 2, 2, 4},  {64, 1, 2, 2, 4},
     {96, 2, 1, 1, 4}, {128, 2, 1, 1, 4}, {160, 2, 1, 1, 4}, {192, 2, 1, 1, 4}, {256, 2, 1, 1, 4},
 };
 

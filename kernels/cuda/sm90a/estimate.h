@@ -1,0 +1,89 @@
+// A model of how long the kernel takes under a plan.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/common/device.h"
+#include "cuda/sm90a/tiles.h"
+
+namespace sprat::cuda::sm90a {
+
+struct Machine {
+  Device device;
+  // Clusters cannot straddle groups of multiprocessors, so some sizes leave a few unused.
+  int usable_by_cluster_size[kMostSplits + 1];
+};
+
+// Instructions that decode eight inputs' weights, roughly.
+inline double decoding_work(const Gemm& gemm) {
+  const int bits = bits_of(gemm.element);
+  const bool one_step = gemm.input_element == SPRAT_BF16 && !gemm.zero_point;
+  const double dense = gemm.layout.groups ? (one_step ? 9 : 13) : bits == 4 ? 3 : bits < 8 ? 13 : 0;
+  return gemm.sparse ? dense / 2 : dense;
+}
+
+// Microseconds, here and below. The constants are an H100's; docs/architecture.md says how they
+// were fitted. This is for one block of K.
+inline double block_time(const Tile& tile, const Gemm& gemm) {
+  constexpr double kSmall = 0.232, kSmallInputByte = 0.00168, kSmallDecoding = 0.00398;
+  constexpr double kInputByte = 0.23, kDecoding = 0.00563;
+  // By sparsity, then by the bytes of an input.
+  constexpr double kToken[2][2] = {{0.00227, 0.00409}, {0.00151, 0.00169}};
+  if (tile.is_small()) {
+    return kSmall + kSmallInputByte * tile.tokens * tile.input_bytes +
+           kSmallDecoding * decoding_work(gemm);
+  }
+  return overlapped(kInputByte * tile.input_bytes + kDecoding * decoding_work(gemm),
+                    kToken[gemm.sparse][tile.input_bytes - 1] * tile.tokens);
+}
+
+inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
+  constexpr double kShallowRing = 1.03, kStoreToken = 0.00939, kPair = 8.93, kColdStart = 0.0265;
+  constexpr double kCrowding = 0.0147, kCrowdingInThrees = 0.196, kDrift = 0.131,
+                   kSteadyBlocks = 64;
+  constexpr double kMemoryBytes = 2.9e6, kL2Bytes = 6.85e6;
+  constexpr double kReductionToken = 0.0341, kReductionBlock = 0.137;
+  constexpr double kHandover = 1.78, kHandoverToken = 0.00835;
+
+  const Tile tile = tile_for(plan.tile, gemm);
+  const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
+  const double tiles = plan.grid(gemm).count() * plan.panels, blocks = gemm.layout.blocks;
+  // On the busiest multiprocessor: its segments of work, how long each is, how many run at once,
+  // and in how many turns.
+  const bool shares = plan.shared_tiles > 0;
+  const double segments = shares ? tiles / usable : std::ceil(tiles * plan.splits / usable);
+  const double length = std::ceil(blocks / plan.splits);
+  const double together =
+      shares ? plan.blocks() / usable : std::min<double>(segments, plan.resident);
+  const double turns = shares ? segments / together : std::ceil(segments / plan.resident);
+  // Spare room lets the next kernel start early, but then idle multiprocessors get more of its
+  // blocks.
+  const bool has_room = together < plan.resident;
+  const double crowding = !has_room || shares ? 0
+                          : plan.splits == 3  ? kCrowdingInThrees
+                                              : kCrowding;
+
+  const double ring_blocks = double(plan.stages) * tile.stage_inputs() / kBlockInputs;
+  const double waiting = turns * kShallowRing / (ring_blocks * ring_blocks);
+  const double multiplying = length * ((segments + crowding) * block_time(tile, gemm) + waiting) +
+                             std::ceil(turns) * kStoreToken * tile.tokens;
+  const double weight_bytes = tile.chunk.block_bytes() + gemm.layout.record_bytes;
+  const double x_bytes = tile.input_bytes * kBlockInputs * plan.tokens_taken(gemm) / plan.panels;
+  const double reading = blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
+                                           tiles * (weight_bytes + x_bytes) / kL2Bytes);
+  double time = overlapped(multiplying, reading);
+  if (!has_room) time += kColdStart;
+  // Long blocks that should each have a multiprocessor tend to end up sharing some.
+  if (has_room && together == 1 && tile.is_small())
+    time += kDrift * std::max(length - kSteadyBlocks, 0.0);
+  if (plan.panels > 1) time += kPair;
+  if (plan.splits > 1)
+    time += turns * (kReductionToken * tile.tokens + kReductionBlock * plan.splits);
+  if (shares) {
+    time += ceil_div(plan.clusters, plan.shared_tiles) * (kHandover + kHandoverToken * tile.tokens);
+  }
+  return time;
+}
+
+}  // namespace sprat::cuda::sm90a
