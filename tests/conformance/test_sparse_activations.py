@@ -120,6 +120,8 @@ def test_wrong_arguments_are_named(backend):
     ]:
         with pytest.raises(ValueError, match=words):
             ops.sparse_linear(x, *arguments)
+    with pytest.raises(TypeError, match="weight must be a tensor; got Linear"):
+        ops.sparse_linear(x, torch.nn.Linear(64, 8), scales)
     with pytest.raises(ValueError, match="by must be 'magnitude' or 'value'"):
         ops.sparsify_activations(scales, by="size")
     with pytest.raises(ValueError, match="element must be 'e4m3' or 'e5m2'"):

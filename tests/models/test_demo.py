@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from sprat.cli import measures
 from sprat.cli.main import main
 from support import run_python
 
@@ -36,6 +37,15 @@ def test_the_real_model_loses_no_more_than_plain_rounding_does(real_model_folder
     assert "w4a16: The sky" in output and "Kernel: cpu" in output
 
 
+def test_calibration_text_is_not_the_text_that_is_scored(real_model_folder):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model_folder)
+    texts = (measures.sample_windows(tokenizer), measures.calibration_windows(tokenizer))
+    scored, seen = ({*map(tuple, ids.flatten().unfold(0, 32, 1).tolist())} for ids in texts)
+    assert len(scored & seen) < 0.02 * len(scored)
+
+
 def test_a_model_that_was_asked_for_is_never_swapped_for_random_weights(tmp_path, capsys):
     assert main(["demo", "--model", str(tmp_path)]) == 1
     assert str(tmp_path) in capsys.readouterr().err
@@ -43,7 +53,11 @@ def test_a_model_that_was_asked_for_is_never_swapped_for_random_weights(tmp_path
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["--model", "./nowhere"], "no folder ./nowhere"), (["--group-size", "7"], "must be one of")],
+    [
+        (["--model", "./nowhere"], "no folder ./nowhere"),
+        (["--group-size", "7"], "must be one of"),
+        (["--prune", "magnitude"], "w4a16 is dense"),
+    ],
 )
 def test_bad_arguments_are_refused_before_loading(arguments, words, capsys):
     assert main(["demo", *arguments]) == 1

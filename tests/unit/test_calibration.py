@@ -11,7 +11,7 @@ from sprat.calibration.stages import Stage, Survey
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import WeightSpec
 from sprat.formats.weights import dequantize_weight, quantize_weight
-from support import logits_of, tiny_llama
+from support import tiny_llama
 
 
 def correlated_inputs(k, tokens=1024):
@@ -59,7 +59,12 @@ def test_a_model_stays_closer_to_its_outputs(request, name, device):
     plain = sprat.quantize(
         copy.deepcopy(original), name, prune="magnitude" if ":" in name else None
     )
-    errors = [(logits_of(model) - logits_of(original)).norm() for model in (calibrated, plain)]
+    # In fp32, or the rounding of activations would hide that of the weights.
+    unseen = token_batches()[0]
+    exact, *found = (
+        m.to("cpu", torch.float32)(unseen).logits for m in (original, calibrated, plain)
+    )
+    errors = [(logits - exact).norm() for logits in found]
     assert len(quantized_layers(calibrated)) == 14 and errors[0] < 0.9 * errors[1]
 
 
@@ -109,6 +114,7 @@ def test_any_model_and_any_kind_of_batch(capsys):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
+        ({"calibration": True}, TypeError, "calibration must be batches of sample inputs"),
         ({"calibration": []}, ValueError, "calibration has no batches"),
         ({"calibration": ["some text"]}, TypeError, "such as a tokenizer returns"),
         ({"calibration": [torch.ones(2, 32), torch.ones(2, 31)]}, RuntimeError, "shapes"),

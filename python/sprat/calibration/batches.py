@@ -23,6 +23,8 @@ def calls_of(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
         batches = batches.split(1)
     elif isinstance(batches, Mapping | str):
         batches = [batches]
+    elif not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(f"calibration must be batches of sample inputs; got {batches!r}")
     calls = [_call_of(batch) for batch in batches]
     if not calls:
         raise ValueError("calibration has no batches")

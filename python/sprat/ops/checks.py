@@ -18,6 +18,8 @@ def check_tensor(
     shape: list[int],
     device: torch.device,
 ) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
     if tensor.dtype not in dtypes or list(tensor.shape) != shape or tensor.device != device:
         raise ValueError(
             f"{name} must be {' or '.join(map(str, dtypes))} of shape {shape} on {device}; "

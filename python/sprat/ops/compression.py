@@ -1,4 +1,4 @@
-"""2:4 matrices of any type, on any device, to and from their kept values and positions."""
+"""2:4 matrices of any real type, on any device, to and from their kept values and positions."""
 
 import torch
 
@@ -13,6 +13,8 @@ def compress_2_4(dense: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """
     if dense.dim() != 2 or 0 in dense.shape:
         raise ValueError(f"expected a matrix that is not empty; got shape {list(dense.shape)}")
+    if dense.is_complex():
+        raise TypeError(f"expected a real matrix; got {dense.dtype}")
     used = sparsity.quads_of(dense != 0)
     if len(crowded := (used.sum(-1) > 2).nonzero()):
         row, quad = crowded[0].tolist()

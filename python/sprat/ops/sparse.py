@@ -62,7 +62,7 @@ def sparse_linear(
     if not isinstance(x, SparseActivations):
         raise TypeError(f"expected SparseActivations, got {type(x).__name__}")
     *leading, k = x.shape
-    n, device = len(weight), x._packed.device
+    n, device = len(weight) if isinstance(weight, torch.Tensor) else 0, x._packed.device
     check_tensor(weight, "weight", _FP8_DTYPES, [n, k], device)
     check_tensor(weight_scales, "weight_scales", [torch.float32], [n, 1], device)
     if bias is not None:
