@@ -20,6 +20,8 @@ namespace sprat {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using Fields = std::vector<int64_t>;
 
 template <class... Words>
 void check(bool condition, const Words&... words) {

@@ -72,8 +72,7 @@ SPRAT_INLINE Floats narrow_to_float(Words word, FloatFields fields) {
 }
 
 // To nearest, ties to even, in the low byte. Floats next to the constant are whole numbers. The
-// addition must not be fused with a multiply before it, which would round once where we round
-// twice.
+// addition must not be fused with a multiply before it, as the reference rounds twice.
 SPRAT_INLINE uint32_t float_to_int8(float value) {
 #ifdef __CUDA_ARCH__
   return __float_as_uint(__fadd_rn(value, 0x1.8p23f));

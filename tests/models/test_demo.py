@@ -43,7 +43,7 @@ def test_calibration_text_is_not_the_text_that_is_scored(real_model_folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model_folder)
     texts = (measures.sample_windows(tokenizer), measures.calibration_windows(tokenizer))
     scored, seen = ({*map(tuple, ids.flatten().unfold(0, 32, 1).tolist())} for ids in texts)
-    assert len(scored & seen) < 0.02 * len(scored)
+    assert scored and not scored & seen
 
 
 def test_a_model_that_was_asked_for_is_never_swapped_for_random_weights(tmp_path, capsys):

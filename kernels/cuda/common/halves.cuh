@@ -51,8 +51,7 @@ SPRAT_DEVICE uint32_t from_other_half(uint32_t pair) {
   return pair_bits(Half::round(Other::widen(as_pair<Other>(pair))));
 }
 
-// Whether mma.sync has FP8. On 9.0 and 10.0 the assembler would emulate it, and less well than we
-// do.
+// Whether mma.sync has FP8. On 9.0 and 10.0 the assembler would emulate it, with spills.
 #define SPRAT_HAS_FP8_MMA (__CUDA_ARCH__ == 890 || __CUDA_ARCH__ >= 1200)
 
 // The first or second pair of four finite FP8 values, exactly, as fp16.

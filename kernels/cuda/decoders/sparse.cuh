@@ -1,5 +1,4 @@
-// 2:4 sparsity. The kept weights lie as a dense chunk's first half would, so any decoder reads
-// them.
+// 2:4 sparsity. The kept weights lie as a dense chunk's first half would, so decoders are shared.
 #pragma once
 
 #include "cuda/decoders/decoder.cuh"

@@ -57,8 +57,7 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   const double together =
       shares ? plan.blocks() / usable : std::min<double>(segments, plan.resident);
   const double turns = shares ? segments / together : std::ceil(segments / plan.resident);
-  // Spare room lets the next kernel start early, but then idle multiprocessors get more of its
-  // blocks.
+  // Spare room lets the next kernel start early, but its blocks then spread unevenly.
   const bool has_room = together < plan.resident;
   const double crowding = !has_room || shares ? 0
                           : plan.splits == 3  ? kCrowdingInThrees

@@ -34,50 +34,49 @@ def calibrated_weight(
     order = (busiest[:, None] * unit + torch.arange(unit, device=weight.device)).flatten()
     spread = _error_spread(hessian[order][:, order])
     columns = F.pad(weight, (0, -k % unit)).T[order]
-    # A weight that is 2:4 already keeps its zeros, and so its pattern.
-    frozen = columns == 0 if sparse and sparsity.is_two_of_four(weight) else None
+    pruner = _Pruner(weight, columns, spread) if sparse else None
     groups = (order // spec.group_width).clamp(max=spec.groups - 1).tolist()
 
-    codes, kept = [], []
+    codes = []
     for first in range(0, len(columns), _BATCH_COLUMNS):
         end = min(first + _BATCH_COLUMNS, len(columns))
         errors = torch.empty_like(columns[first:end])
         for at in range(first, end):
-            if sparse and at % 4 == 0:
-                quad = slice(at, at + 4)
-                kept.append(
-                    _worth_keeping(
-                        columns[quad],
-                        spread.diagonal()[quad],
-                        None if frozen is None else frozen[quad],
-                    )
-                )
-            wanted = columns[at]
-            if sparse:
-                stays = (kept[-1] == at % 4).any(-1)
-                wanted = wanted * (stays if frozen is None else ~frozen[at])
             its_grid = of_group[groups[at]]
+            wanted = columns[at] if pruner is None else pruner.column(at)
             codes.append(its_grid.encode(wanted[:, None, None]))
-            errors[at - first] = (columns[at] - its_grid.values(codes[-1]).flatten()) / spread[
-                at, at
-            ]
-            columns[at + 1 : end].addr_(spread[at, at + 1 : end], errors[at - first], alpha=-1)
+            error = (columns[at] - its_grid.values(codes[-1]).flatten()) / spread[at, at]
+            columns[at + 1 : end].addr_(spread[at, at + 1 : end], error, alpha=-1)
+            errors[at - first] = error
         columns[end:].addmm_(spread[first:end, end:].T, errors, alpha=-1)
 
     stored = StoredWeight.empty(spec, weight.device)
-    in_place = torch.cat(codes, 1)[:, order.argsort(), 0]
-    store_rows(
-        stored, 0, grid, in_place, torch.stack(kept, 1)[:, busiest.argsort()] if sparse else None
-    )
+    kept = None if pruner is None else torch.stack(pruner.kept, 1)[:, busiest.argsort()]
+    store_rows(stored, 0, grid, torch.cat(codes, 1)[:, order.argsort(), 0], kept)
     return stored
 
 
-def _worth_keeping(
-    quad: torch.Tensor, pivots: torch.Tensor, frozen: torch.Tensor | None
-) -> torch.Tensor:
-    """The two of each row's four whose loss could least be made up for."""
-    scores = quad.abs() / pivots[:, None] if frozen is None else (~frozen).float()
-    return sparsity.top_two(scores.T)
+class _Pruner:
+    """Chooses each quad's pattern when the loop reaches it, from the weights as they then are."""
+
+    def __init__(self, weight: torch.Tensor, columns: torch.Tensor, spread: torch.Tensor) -> None:
+        self._columns, self._pivots = columns, spread.diagonal()[:, None]
+        # A weight that is 2:4 already keeps its zeros, and so its pattern.
+        self._used = columns != 0 if sparsity.is_two_of_four(weight) else None
+        self.kept: list[torch.Tensor] = []
+
+    def column(self, at: int) -> torch.Tensor:
+        """With zeros where it is pruned."""
+        if at % 4 == 0:
+            self.kept.append(sparsity.top_two(self._worth(slice(at, at + 4)).T))
+        stays = (self.kept[-1] == at % 4).any(-1) if self._used is None else self._used[at]
+        return self._columns[at] * stays
+
+    def _worth(self, quad: slice) -> torch.Tensor:
+        """How little a weight's loss could be made up for."""
+        if self._used is not None:
+            return self._used[quad].float()
+        return self._columns[quad].abs() / self._pivots[quad]
 
 
 def _error_spread(hessian: torch.Tensor) -> torch.Tensor:

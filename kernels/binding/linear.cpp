@@ -1,89 +1,13 @@
-// The torch operators. python/sprat/runtime is their only caller.
+// Operators that take activations: the multiply, and the rounding that may come before it.
 #include <torch/csrc/stable/library.h>
 
+#include "binding/checks.h"
 #include "binding/registry.h"
-#include "binding/tensors.h"
+#include "numeric/elements.h"
 #include "numeric/pruning.h"
-#include "numeric/stored.h"
 
 namespace sprat {
 namespace {
-
-using Fields = std::vector<int64_t>;
-using MaybeTensor = std::optional<Tensor>;
-
-std::string text_of(SpratError error) { return error ? error : ""; }
-
-std::string load(std::string name, std::string path) { return load_backend(name, path); }
-
-std::string layout(std::string name) { return loaded_backend(name).layout; }
-
-std::tuple<bool, std::string> probe(std::string name, int64_t device) {
-  const char* kernel = nullptr;
-  const SpratError error = loaded_backend(name).probe(device, &kernel);
-  return {!error, error ? error : kernel};
-}
-
-std::string refusal(std::string name, Fields fields, int64_t element, int64_t device) {
-  const SpratWeight weight = weight_from(fields);
-  return text_of(loaded_backend(name).supports(&weight, element, device));
-}
-
-int64_t packed_bytes(std::string name, Fields fields) {
-  const SpratWeight weight = weight_from(fields);
-  return loaded_backend(name).packed_bytes(&weight);
-}
-
-void* checked_bytes(const Tensor& tensor, int64_t bytes, const Tensor& neighbour,
-                    const char* name) {
-  check(on_same_device(tensor, neighbour), name, " and the input are on different devices");
-  check(tensor.is_contiguous() && tensor.numel() * int64_t(tensor.element_size()) == bytes, name,
-        " must be ", bytes, " contiguous bytes");
-  return tensor.data_ptr();
-}
-
-void* checked_packed(const Tensor& packed, const SpratBackend& backend, const SpratWeight& weight,
-                     const Tensor& neighbour) {
-  void* data = checked_bytes(packed, backend.packed_bytes(&weight), neighbour, "the weight");
-  check(reinterpret_cast<uintptr_t>(data) % 16 == 0, "the weight must be 16-byte aligned");
-  return data;
-}
-
-// The parts that the format has, in the order of SpratStored.
-SpratStored stored_from(const SpratWeight& weight, const std::vector<Tensor>& parts) {
-  const int64_t groups = weight.n * group_count(weight, weight.k);
-  auto part = parts.begin();
-  const auto next = [&](int64_t bytes, const char* name) -> void* {
-    if (bytes == 0) return nullptr;
-    check(part != parts.end(), name, " are missing");
-    return checked_bytes(*part++, bytes, parts[0], name);
-  };
-  return {next(weight.n * stored_row_bytes(weight), "the codes"),
-          next(groups * bits_of(weight.scale_element) / 8, "the scales"),
-          next(groups * weight.zero_point, "the zero points"),
-          next(has_channel_scales(weight) * weight.n * sizeof(float), "the channel scales"),
-          next(weight.n * position_row_bytes(weight), "the positions")};
-}
-
-Tensor pack(std::vector<Tensor> parts, std::string name, Fields fields) {
-  const SpratBackend& backend = loaded_backend(name);
-  const SpratWeight weight = weight_from(fields);
-  const SpratStored stored = stored_from(weight, parts);
-  const DeviceScope scope(parts[0], backend);
-  Tensor packed =
-      allocate_beside(parts[0], {backend.packed_bytes(&weight)}, aoti_torch_dtype_uint8());
-  check_backend(backend.pack(&weight, &stored, packed.data_ptr(), scope.context()));
-  return packed;
-}
-
-void unpack(Tensor packed, std::vector<Tensor> parts, std::string name, Fields fields) {
-  const SpratBackend& backend = loaded_backend(name);
-  const SpratWeight weight = weight_from(fields);
-  const SpratStored stored = stored_from(weight, parts);
-  const DeviceScope scope(packed, backend);
-  check_backend(backend.unpack(&weight, checked_packed(packed, backend, weight, parts[0]), &stored,
-                               scope.context()));
-}
 
 Fields sizes_ending_in(const Tensor& x, int64_t last) {
   Fields sizes(x.sizes().begin(), x.sizes().end());
@@ -137,8 +61,8 @@ Tensor round_input(Tensor& x, const SpratBackend& backend, const DeviceScope& sc
   return room;
 }
 
-// With `token_scales`, x is already rounded, and y is of the element `output`. For `transposed`,
-// see SpratEpilogue.
+// With `token_scales`, x is already rounded, and y is of the element `output`. SpratEpilogue
+// says what `transposed` means.
 Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Fields fields,
               int64_t activation, MaybeTensor token_scales, int64_t output, bool transposed) {
   const SpratBackend& backend = loaded_backend(name);
@@ -191,9 +115,7 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
   return y;
 }
 
-void implement_tensor_operators(torch::stable::detail::StableLibrary& library) {
-  library.impl("pack", TORCH_BOX(&pack));
-  library.impl("unpack", TORCH_BOX(&unpack));
+void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("round_tokens", TORCH_BOX(&round_tokens));
   library.impl("prune_tokens", TORCH_BOX(&prune_tokens));
   library.impl("linear", TORCH_BOX(&linear));
@@ -202,13 +124,6 @@ void implement_tensor_operators(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
-  library.def("load(str backend, str path) -> str");
-  library.def("layout(str backend) -> str");
-  library.def("probe(str backend, int device) -> (bool, str)");
-  library.def("refusal(str backend, int[] spec, int element, int device) -> str");
-  library.def("packed_bytes(str backend, int[] spec) -> int");
-  library.def("pack(Tensor[] parts, str backend, int[] spec) -> Tensor");
-  library.def("unpack(Tensor packed, Tensor(a!)[] parts, str backend, int[] spec) -> ()");
   library.def("round_tokens(Tensor x, str backend, int element) -> (Tensor, Tensor)");
   library.def(
       "prune_tokens(Tensor x, str backend, int element, bool by_magnitude, bool relu2) -> Tensor");
@@ -217,15 +132,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
       "Tensor? token_scales=None, int output=0, bool transposed=False) -> Tensor");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(sprat, CompositeExplicitAutograd, library) {
-  library.impl("load", TORCH_BOX(&load));
-  library.impl("layout", TORCH_BOX(&layout));
-  library.impl("probe", TORCH_BOX(&probe));
-  library.impl("packed_bytes", TORCH_BOX(&packed_bytes));
-  library.impl("refusal", TORCH_BOX(&refusal));
-}
-
-STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement_tensor_operators(library); }
-STABLE_TORCH_LIBRARY_IMPL(sprat, CUDA, library) { implement_tensor_operators(library); }
+STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(sprat, CUDA, library) { implement(library); }
 
 }  // namespace sprat
