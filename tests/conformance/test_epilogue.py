@@ -5,6 +5,7 @@ import torch
 
 import sprat
 from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.reference import reference_linear
 from support import ROUNDING, float_layer, integer_input, make_case, run_poisoned
 
 each_activation = pytest.mark.parametrize("activation", list(filter(None, ACTIVATIONS)))
@@ -19,7 +20,9 @@ def test_after_the_scales_and_the_bias_and_before_rounding(target, format, activ
     for n, k, m in [(37, 2048, 3), (256, 128, 70), (130, 1024, 300)]:
         case = make_case(target, format, n, k, activation=activation, exact=True)
         x = integer_input(target, m, k)
-        assert_rounded_once(run_poisoned(case.layer, x), case.expected(x.float()))
+        # In fp64, because torch's own fp32 gelu is coarser than ours on some processors.
+        before = reference_linear(x, case.stored, case.layer.bias).double()
+        assert_rounded_once(run_poisoned(case.layer, x), ACTIVATIONS[activation](before))
 
 
 @each_activation

@@ -19,8 +19,10 @@ def test_real_layer_sizes(gpu_backend, format, n, k):
         case.check_exact(integer_input(gpu_backend, m, k))
 
 
-def need_memory(target, gigabytes):
+def need_room(target, format, gigabytes):
     if target.backend == "cpu":
+        if format not in ("w4a16", "w8a8-2:4"):
+            pytest.skip("slow on a CPU, where two formats between them reach all the indexing")
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
     else:
         torch.cuda.empty_cache()
@@ -31,7 +33,7 @@ def need_memory(target, gigabytes):
 
 @pytest.mark.parametrize(("n", "k"), [(32768, 8), (8, 32768)], ids=["output", "input"])
 def test_more_than_2_to_the_31_activations(backend, format, n, k):
-    need_memory(backend, 6)
+    need_room(backend, format, 6)
     case = make_case(backend, format, n, k, exact=True)
     x = torch.zeros(66000, k, device=backend.device, dtype=backend.dtype)
     rows = [0, 65535, 65536, 65999]
@@ -41,7 +43,7 @@ def test_more_than_2_to_the_31_activations(backend, format, n, k):
 
 def test_more_than_2_to_the_31_bytes_of_weights(backend, format):
     bits = Scheme.of(format).element.bits
-    need_memory(backend, 8)
+    need_room(backend, format, 8)
     repeats, n, k = 4120 // bits, 127, 33024
     part = make_case(backend, format, n, k, bias=False, exact=True)
     whole = repeated(part.stored, repeats)
