@@ -144,8 +144,9 @@ class StripGemm {
   SPRAT_INLINE void add_through_panel(const Run& run) {
     for (int vector = 0; vector < kStripVectors; vector += kTileVectors) {
       const auto decode_and_keep = [&](int row) __attribute__((always_inline)) {
-        const auto weights = run.template weights<kTileVectors>(row, vector);
-        return [this, row, weights](int step, int v) __attribute__((always_inline)) {
+        // Made in place: a copy would go through memory, and stall on its own stores.
+        return [this, row, weights = run.template weights<kTileVectors>(row, vector)](
+                   int step, int v) __attribute__((always_inline)) {
           return sums_.panel[row][step][v] = weights(step, v);
         };
       };
