@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(sprat LANGUAGES CXX)
 
 set(SPRAT_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO if nvcc is found")
+option(SPRAT_STAND_INS "Build the back ends that stand in for missing hardware in tests" OFF)
 set(SPRAT_LIBRARY_DIR lib/sprat CACHE STRING "Where the libraries go, under the install prefix")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -38,4 +39,8 @@ endif()
 if(SPRAT_CUDA)
   enable_language(CUDA)
   add_subdirectory(cuda)
+endif()
+
+if(SPRAT_STAND_INS)
+  add_subdirectory(../tests/stand_ins stand_ins)
 endif()

@@ -30,9 +30,11 @@ outputs:
         # The stable ABI of the oldest torch serves every later one, on every device.
         - libtorch 2.10.* cpu*
         - if: cuda_compiler_version != "None"
-          then: cuda-version ${{ cuda_compiler_version }}.*
+          then:
+            - cuda-version ${{ cuda_compiler_version }}.*
+            - cutlass 4.3.*
       ignore_run_exports:
-        by_name: [libtorch]
+        by_name: [libtorch, cutlass]
     build:
       script:
         file: build.sh
@@ -97,6 +99,29 @@ outputs:
           strict: true
           files:
             - lib/sprat/libsprat_sm90a.so
+
+  - package:
+      name: libsprat-sm100a
+    inherit: sprat-libraries
+    build:
+      skip: cuda_compiler_version == "None"
+      string: cuda${{ cuda_compiler_version | version_to_buildstring }}_h${{ hash }}_${{ build_number }}
+      files:
+        - lib/sprat/libsprat_sm100a.so
+      dynamic_linking:
+        overlinking_behavior: error
+    requirements:
+      build:
+        - ${{ compiler('cxx') }}
+        - ${{ stdlib('c') }}
+        - ${{ compiler('cuda') }}
+      run:
+        - ${{ pin_subpackage("libsprat", exact=True) }}
+    tests:
+      - package_contents:
+          strict: true
+          files:
+            - lib/sprat/libsprat_sm100a.so
 
   - package:
       name: sprat

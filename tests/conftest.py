@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import dataclass
 
 import pytest
@@ -5,15 +6,23 @@ import torch
 
 import sprat
 from sprat.formats.elements import dtype_name
-from sprat.runtime.backends import NATIVE_BACKENDS
-from support import scheme_id, schemes_of
+from sprat.runtime.backends import NATIVE_BACKENDS, NativeBackend
+from support import as_fastest, scheme_id, schemes_of
+
+# These run the code of a back end whose hardware is missing. See tests/stand_ins.
+STAND_INS = {
+    name: NativeBackend(name, device_type, "the SPRAT_STAND_INS option", proven=False)
+    for name, device_type in [("sm100a_stand_in", "cuda")]
+}
+TESTED = NATIVE_BACKENDS | STAND_INS
+LEFT_TO_THE_CORE = "sm100a leaves other formats to the core"
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        choices=list(NATIVE_BACKENDS),
+        choices=list(TESTED),
         help="test this back end alone, and fail rather than skip if it is not usable",
     )
 
@@ -28,7 +37,7 @@ class Target:
 
 
 def pytest_generate_tests(metafunc):
-    names = metafunc.config.getoption("backend") or list(NATIVE_BACKENDS)
+    names = metafunc.config.getoption("backend") or list(TESTED)
     if "target" in metafunc.fixturenames:
         cases = [
             pytest.param((name, dtype), id=f"{name}-{dtype_name(dtype)}")
@@ -39,7 +48,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", cases, indirect=True)
     for fixture in {"backend", "gpu_backend"} & set(metafunc.fixturenames):
         # float16 is the type that every back end takes.
-        chosen = [name for name in names if fixture == "backend" or name != "cpu"]
+        chosen = [
+            name for name in names if fixture == "backend" or TESTED[name].device_type != "cpu"
+        ]
         cases = [pytest.param((name, torch.float16), id=name) for name in chosen]
         metafunc.parametrize(fixture, cases, indirect=True)
     if "format" in metafunc.fixturenames:
@@ -59,22 +70,31 @@ def pytest_runtest_call(item):
             sprat.backends()
         ):
             pytest.skip("7.5 has no sparse tensor cores")
+        if "it runs mxfp8 and mxfp4 alone" in str(error):
+            pytest.skip(LEFT_TO_THE_CORE)
         raise
 
 
 def forced_target(request):
     name, dtype = request.param
+    parameters = request.node.callspec.params
+    format = parameters["scheme"].format if "scheme" in parameters else parameters.get("format")
+    if name.startswith("sm100a") and format not in (None, "mxfp8", "mxfp4"):
+        pytest.skip(LEFT_TO_THE_CORE)
+    with as_fastest(STAND_INS[name]) if name in STAND_INS else contextlib.nullcontext():
+        target = usable_target(name, dtype, named=bool(request.config.getoption("backend")))
+        with sprat.use_backend(name):
+            yield target
+
+
+def usable_target(name, dtype, named):
     status = next(status for status in sprat.backends() if status.name == name)
     if not status.usable:
-        give_up = (
-            pytest.fail if name == "cpu" or request.config.getoption("backend") else pytest.skip
-        )
-        give_up(str(status))
+        (pytest.fail if named or name == "cpu" else pytest.skip)(str(status))
     if dtype == torch.bfloat16 and status.detail.endswith("code for 7.5"):
         pytest.skip("7.5 has no bfloat16")
     device = torch.empty(0, device=NATIVE_BACKENDS[name].device_type).device
-    with sprat.use_backend(name):
-        yield Target(name, device, dtype)
+    return Target(name, device, dtype)
 
 
 target = pytest.fixture(forced_target, name="target")

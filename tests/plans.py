@@ -3,25 +3,18 @@
 import functools
 import itertools
 import json
-import shutil
 import subprocess
 import tempfile
 from types import SimpleNamespace
 
-import pytest
-
+from native import compile_cpp
 from sprat.formats.stored import WeightSpec
-from support import TESTS
 
 
 @functools.cache
 def _build_folder():
-    kernels = TESTS.parent / "kernels"
-    if not shutil.which("c++") or not kernels.is_dir():
-        pytest.skip("needs a C++ compiler and the kernels' source")
     folder = tempfile.TemporaryDirectory()
-    options = ["-std=c++20", "-O1", f"-I{kernels}", "-o", f"{folder.name}/print_plans"]
-    subprocess.run(["c++", TESTS / "print_plans.cpp", *options], check=True)
+    compile_cpp("print_plans.cpp", f"{folder.name}/print_plans")
     return folder
 
 

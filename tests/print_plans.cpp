@@ -11,9 +11,9 @@ int main() {
   SpratProblem problem{};
   SpratWeight& weight = problem.weight;
   problem.element = SPRAT_BF16;
-  while (std::scanf("%ld %ld %ld %ld %ld %ld %ld %ld %ld", &problem.m, &weight.n, &weight.k,
+  while (std::scanf("%ld %ld %ld %ld %ld %ld %ld %ld %ld %ld", &problem.m, &weight.n, &weight.k,
                     &weight.element, &weight.input_element, &weight.sparse, &weight.scale_element,
-                    &weight.group_size, &weight.zero_point) == 9) {
+                    &weight.group_size, &weight.zero_point, &weight.mx_inputs) == 10) {
     const Gemm gemm(problem);
     const mma::Plan core = mma::choose_plan(gemm, h100.device);
     const sm90a::Plan plan = sm90a::choose_plan(gemm, h100);

@@ -1,5 +1,6 @@
 """Builders and comparisons that the tests share."""
 
+import contextlib
 import itertools
 import os
 import subprocess
@@ -10,9 +11,9 @@ from pathlib import Path
 import torch
 
 import sprat
-from sprat.formats import floats, sparsity
+from sprat.formats import narrow, sparsity
 from sprat.formats.bits import pack_bits
-from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES, Element
+from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import (
@@ -26,6 +27,7 @@ from sprat.formats.stored import (
 )
 from sprat.formats.table import FORMATS
 from sprat.formats.weights import dequantize_weight
+from sprat.runtime.backends import NATIVE_BACKENDS
 
 TESTS = Path(__file__).parent
 
@@ -49,13 +51,24 @@ VIEWS = {
     "empty 3-D": lambda make, k: make(2, 0, k),
 }
 
-FP8 = (Element.E4M3, Element.E5M2)
+
+@contextlib.contextmanager
+def as_fastest(backend):
+    """Adds a back end that only tests have, ahead of all others."""
+    others = dict(NATIVE_BACKENDS)
+    NATIVE_BACKENDS.clear()
+    NATIVE_BACKENDS.update({backend.name: backend} | others)
+    try:
+        yield
+    finally:
+        del NATIVE_BACKENDS[backend.name]
 
 
 def schemes_of(format, group_sizes=None):
     """Every combination of a format's options; of its group sizes, only these, if it has any."""
     row = FORMATS[format]
-    sizes = [size for size in row.group_sizes if size in (group_sizes or [size])] or [None]
+    sizes = [size for size in row.group_sizes if size in (group_sizes or [size])]
+    sizes = sizes or row.group_sizes[:1]
     choices = itertools.product(row.elements, row.input_elements, sizes, row.zero_points)
     return [Scheme(format, *choice) for choice in choices]
 
@@ -91,10 +104,11 @@ class Case:
         """
         y, exact = run_poisoned(self.layer, x), self.expected(x.float())
         scheme = self.stored.spec.scheme
-        of_product = ROUNDING[torch.float32 if scheme.has_channel_scales else x.dtype]
-        if x.is_cuda and scheme.has_channel_scales and not scheme.element.is_integral:
+        exact_weights = scheme.has_channel_scales or scheme.block_scale
+        of_product = ROUNDING[torch.float32 if exact_weights else x.dtype]
+        if x.is_cuda and exact_weights and not scheme.element.is_integral:
             # Tensor cores truncate where a CPU rounds, so their sums drift further.
-            of_product = 2.0**-8 if scheme.element in FP8 else 2.0**-14
+            of_product = 2.0**-8 if scheme.input_element in FP8 else 2.0**-14
         spread = (x.float().square() @ dequantize_weight(self.stored).square().T).sqrt()
         smallest = torch.finfo(x.dtype).smallest_normal
         allowed = ROUNDING[x.dtype] * (exact.abs() + smallest) + 4 * of_product * spread
@@ -125,7 +139,7 @@ def _random_codes(spec, exact):
     if element not in FP8:
         return torch.randint(1 << element.bits, shape, dtype=torch.uint8)
     # FP8's codes span too much to be drawn evenly.
-    return floats.encode(
+    return narrow.encode(
         torch.randint(-3, 4, shape).float() if exact else 4 * torch.randn(shape), element
     )
 
@@ -139,6 +153,11 @@ def stored_weight(spec, codes, exact=False):
         tensors[POSITIONS] = sparsity.pack_positions(kept)
     if scheme.element.bits == 16:
         return StoredWeight(spec, tensors)
+    if scheme.block_scale == Element.E8M0:
+        tensors[SCALES] = torch.randint(121, 124, parts[SCALES].shape, dtype=torch.uint8)
+        return StoredWeight(spec, tensors)
+    if scheme.block_scale:
+        tensors[SCALES] = narrow.encode(torch.randint(1, 8, parts[SCALES].shape) / 4, Element.E4M3)
     name = SCALES if scheme.has_float_groups else CHANNEL_SCALES
     shape, dtype = parts[name]
     sizes = 2.0 ** torch.randint(-6, -3, shape) if exact else 0.002 + 0.02 * torch.rand(shape)
@@ -152,17 +171,18 @@ def stored_weight(spec, codes, exact=False):
     return StoredWeight(spec, tensors)
 
 
-def repeated(stored, times):
-    spec = replace(stored.spec, out_features=times * stored.spec.out_features)
-    return StoredWeight(spec, {name: torch.cat([t] * times) for name, t in stored.tensors.items()})
-
-
 def finite_codes(element):
     if element.bits == 16:
         codes = torch.arange(1 << 16).short()
         return codes[codes.view(FLOAT_DTYPES[element]).isfinite()]
     codes = torch.arange(1 << element.bits).to(torch.uint8)
     return codes[codes.view(TOKEN_DTYPES[element]).float().isfinite()] if element in FP8 else codes
+
+
+def rows_of(stored, channels):
+    """The weight that has these of another's channels."""
+    spec = replace(stored.spec, out_features=len(channels))
+    return StoredWeight(spec, {name: t[channels] for name, t in stored.tensors.items()})
 
 
 def integer_input(target, *shape):

@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 3
+#define SPRAT_ABI_VERSION 4
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
 enum SpratElement {
@@ -26,7 +26,9 @@ enum SpratElement {
   SPRAT_E3M2,
   SPRAT_E2M3,
   SPRAT_E2M2,
-  SPRAT_E3M1
+  SPRAT_E3M1,
+  SPRAT_E2M1,
+  SPRAT_E8M0
 };
 
 // Mirrored by `ACTIVATIONS` in python/sprat/formats/activations.py.
@@ -39,11 +41,12 @@ typedef struct SpratWeight {
   int64_t n;
   int64_t k;
   int64_t element;
-  int64_t input_element;  // What activations are rounded to; SPRAT_NONE leaves them alone.
+  int64_t input_element;  // What activations are rounded to, with a scale a token; or SPRAT_NONE.
   int64_t sparse;         // 1 for 2:4.
   int64_t scale_element;  // Of the groups; SPRAT_NONE if there are only channel scales.
   int64_t group_size;     // 0 for one group a channel.
   int64_t zero_point;
+  int64_t mx_inputs;  // 1 if `run` must round x to MX blocks of the weight's element.
 } SpratWeight;
 
 // The portable form of docs/formats.md: contiguous row-major arrays, null where absent.

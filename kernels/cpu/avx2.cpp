@@ -13,9 +13,25 @@ struct ByteLanes : FloatLanes<8, 16> {
   SPRAT_INLINE static Words int4_zeros(Words zeros) { return zeros * 0x01010101; }
 
   SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
-    const int nibble = step / 2 % 2, byte = step / 4 + 2 * (step % 2);
-    const __m256i bytes =
-        _mm256_sub_epi8(__m256i(words >> 4 * nibble & 0x0f0f0f0f), __m256i(zeros));
+    return lifted(_mm256_sub_epi8(nibbles(words, step), __m256i(zeros)), step);
+  }
+
+  // Doubled, its values are integers.
+  static constexpr float kE2m1InputFactor = kInt4InputFactor / 2;
+
+  SPRAT_INLINE static Operand e2m1_operand(Words words, int step) {
+    const __m128i doubled = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+    return lifted(_mm256_shuffle_epi8(_mm256_set_m128i(doubled, doubled), nibbles(words, step)),
+                  step);
+  }
+
+ private:
+  SPRAT_INLINE static __m256i nibbles(Words words, int step) {
+    return __m256i(words >> step / 2 % 2 * 4 & 0x0f0f0f0f);
+  }
+
+  SPRAT_INLINE static Operand lifted(__m256i bytes, int step) {
+    const int byte = step / 4 + 2 * (step % 2);
     const Words lift = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) << 24 | 0x808080;
     return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, __m256i(lift)));
   }

@@ -1,7 +1,19 @@
+#include <immintrin.h>
+
 #include "cpu/gemm.h"
 
 namespace sprat::cpu {
+namespace {
 
-Gemm* const kAvx512Floats = gemm_of_floats<FloatLanes<16, 32>>;
+struct TableLanes : FloatLanes<16, 32> {
+  SPRAT_INLINE static Operand e2m1_operand(Words words, int step) {
+    constexpr Floats kValues = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps(__m512i(words >> nibble_bit(step, false)), kValues);
+  }
+};
+
+}  // namespace
+
+Gemm* const kAvx512Floats = gemm_of_floats<TableLanes>;
 
 }  // namespace sprat::cpu

@@ -90,8 +90,8 @@ struct Backend {
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Path& path = chosen_path();
     const int input = problem.weight.input_element;
-    const bool fits_bf16 =
-        is_fp8(input) || (problem.element == SPRAT_BF16 && problem.weight.element != SPRAT_FP16);
+    const bool fits_bf16 = is_fp8(input) || problem.weight.mx_inputs ||
+                           (problem.element == SPRAT_BF16 && problem.weight.element != SPRAT_FP16);
     Gemm* const gemm = is_integer(input) ? path.integers : fits_bf16 ? path.bf16 : path.floats;
     gemm(problem, workspace, context);
   }

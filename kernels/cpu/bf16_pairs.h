@@ -33,6 +33,14 @@ struct Bf16Pairs : FloatLanes<16, 32> {
         _mm512_permutexvar_epi16(__m512i(indices >> 8 * (step / 2)), __m512i(kIntegers)));
   }
 
+  SPRAT_INLINE static Operand e2m1_operand(Words words, int step) {
+    constexpr VectorOf<uint16_t, 32>::type kValues = {
+        0, 0x3f00, 0x3f80, 0x3fc0, 0x4000, 0x4040, 0x4080, 0x40c0,
+        0, 0xbf00, 0xbf80, 0xbfc0, 0xc000, 0xc040, 0xc080, 0xc0c0};
+    const Words indices = words >> 4 * step & 0x000f000f;
+    return Operand(_mm512_permutexvar_epi16(__m512i(indices), __m512i(kValues)));
+  }
+
   SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
     return _mm512_dpbf16_ps(sums, weights, Operand(_mm512_set1_epi32(load_vector<int32_t>(x))));
   }

@@ -68,6 +68,17 @@ struct NarrowFloats : DecoderBase<Isa, Bits, Sparse> {
 };
 
 template <class Isa>
+struct E2m1Floats : DecoderBase<Isa, 4, false> {
+  static constexpr float kInputFactor = Isa::kE2m1InputFactor;
+
+  SPRAT_INLINE void load_group(const SpratWeight&, const uint8_t*, int) {}
+
+  SPRAT_INLINE auto operand(const auto& row, int step) const {
+    return Isa::e2m1_operand(row.word(0), step);
+  }
+};
+
+template <class Isa>
 struct SparseBf16 : DecoderBase<Isa, 16, true> {
   SPRAT_INLINE void load_group(const SpratWeight&, const uint8_t*, int) {}
 

@@ -104,7 +104,7 @@ class StripGemm {
     if constexpr (Sums::kIsFloat) {
       float scales[kStripChannels];
       for (int channel = 0; channel < kStripChannels; ++channel) {
-        scales[channel] = element ? load_float(record, element, channel) : 1;
+        scales[channel] = element ? load_scale(record, element, channel) : 1;
       }
       __builtin_memcpy(sums_.scales, scales, sizeof scales);
     }
@@ -157,6 +157,7 @@ class StripGemm {
   }
 
   SPRAT_INLINE void add_with_matrix_unit(const Run& run) {
+    const int skipped = sums_.rows_before_run();
     for (int row = 0, rows = sums_.rows; row < rows; ++row) {
       const auto weights = run.template weights<kStripVectors>(row, 0);
       SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
@@ -166,7 +167,7 @@ class StripGemm {
           decoded[step] = weights(step, v);
         }
         SPRAT_UNROLL for (int step = 0; step < Sums::kRowSteps; ++step) {
-          sums_.panel[row][step][v] = decoded[step];
+          sums_.panel[skipped + row][step][v] = decoded[step];
         }
       }
     }
@@ -207,6 +208,7 @@ Gemm* gemm_of_element(int element) {
   if constexpr (Sparse) {
     return element == SPRAT_BF16 ? gemm<SparseBf16<Isa>> : gemm<NarrowFloats<Isa, 16, true>>;
   } else {
+    if (element == SPRAT_E2M1) return gemm<E2m1Floats<Isa>>;
     return bits_of(element) == 5 ? gemm<NarrowFloats<Isa, 5, false>>
                                  : gemm<NarrowFloats<Isa, 6, false>>;
   }

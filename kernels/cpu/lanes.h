@@ -73,6 +73,13 @@ struct FloatLanes : Vectors<Lanes, Registers> {
   SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
     return __builtin_convertvector(Ints((words >> nibble_bit(step, false) & 15) - zeros), Sums);
   }
+
+  // So have E2M1 weights, which are best looked up.
+  static constexpr float kE2m1InputFactor = 1;
+
+  SPRAT_INLINE static Operand e2m1_operand(Words words, int step) {
+    return narrow_to_float<Sums>(words << (28 - nibble_bit(step, false)), fields_of(SPRAT_E2M1));
+  }
 };
 
 // Multiplies unsigned bytes of weights by signed inputs. Sums may wrap: the true one fits.

@@ -4,8 +4,8 @@
 
 #include <type_traits>
 
-#include "numeric/elements.h"
 #include "numeric/floats.h"
+#include "numeric/microscaling.h"
 
 namespace sprat::cpu {
 
@@ -16,6 +16,17 @@ constexpr int kTokenPadding = 16;  // A matrix unit reads this many rows, whatev
 SPRAT_INLINE int64_t staging_bytes(const SpratProblem& problem) {
   return round_up(at_most(problem.m, kBatchTokens), kTokenPadding) *
          round_up(problem.weight.k, kBlockInputs) * sizeof(float);
+}
+
+SPRAT_INLINE void round_to_mx(float (&values)[kBlockInputs], int element) {
+  for (float* first = values; first < values + kBlockInputs; first += kMxBlock) {
+    int32_t largest = 0;
+    for (int i = 0; i < kMxBlock; ++i) {
+      largest = at_least(largest, bits_as<int32_t>(first[i]) & 0x7fffffff);
+    }
+    const MxBlock block(largest, element);
+    for (int i = 0; i < kMxBlock; ++i) first[i] = block.rounded(first[i]);
+  }
 }
 
 // Returns the sum of the token's inputs, if they are integers.
@@ -39,9 +50,10 @@ int32_t stage_token(const SpratProblem& problem, int64_t token, typename Decoder
         to[i] = Isa::stage(narrow_to_float<float>(uint32_t{codes[i]} << 24, fields));
       }
     } else {
-      for (int i = 0; i < inputs; ++i) {
-        to[i] = Isa::stage(load_float(x, element, first + i) * Decoder::kInputFactor);
-      }
+      float values[kBlockInputs] = {};
+      for (int i = 0; i < inputs; ++i) values[i] = load_float(x, element, first + i);
+      if (problem.weight.mx_inputs) round_to_mx(values, problem.weight.element);
+      for (int i = 0; i < inputs; ++i) to[i] = Isa::stage(values[i] * Decoder::kInputFactor);
     }
     for (int i = inputs; i < kBlockInputs; ++i) to[Isa::slot(i)] = 0;
   }

@@ -67,16 +67,24 @@ struct StripSums {
     }
   }
 
+  // A short run may start in the middle of a matrix.
+  SPRAT_INLINE int rows_before_run() const {
+    return reinterpret_cast<uintptr_t>(x) / sizeof(Input) % Isa::kMatrixInputs / kRowInputs;
+  }
+
   __attribute__((noinline)) void add_panel_on_matrix_unit() {
     static_assert(kTileVectors == kStripVectors);
     // The unit reads whole matrices. x is zero past K, but stale memory might hold NaN.
-    const int whole_rows = round_up(rows, Isa::kMatrixInputs / kRowInputs);
-    for (int row = rows; row < whole_rows; ++row) __builtin_memset(panel[row], 0, sizeof panel[0]);
+    const int skipped = rows_before_run();
+    const int whole_rows = round_up(skipped + rows, Isa::kMatrixInputs / kRowInputs);
+    for (int row = 0; row < whole_rows; ++row) {
+      if (row < skipped || row >= skipped + rows) __builtin_memset(panel[row], 0, sizeof panel[0]);
+    }
     // Each matrix of sums is scaled a turn late, while the unit works on the next.
     constexpr int kRows = Isa::kMatrixTokens, kLineInputs = 64 / sizeof(Input);
     Sums sums[2][kRows][kStripVectors];
     const int count = tokens, turns = ceil_div(count, kRows);
-    const Input* inputs = x;
+    const Input* inputs = x - skipped * kRowInputs;
     for (int turn = 0; turn <= turns; ++turn, inputs += kRows * kBlockInputs) {
       if (turn < turns) {
         Isa::multiply_matrices(sums[turn % 2], inputs, panel[0][0], whole_rows * kRowInputs);

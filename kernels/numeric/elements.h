@@ -44,6 +44,8 @@ SPRAT_INLINE constexpr FloatFields fields_of(int element) {
       return {2, 2};
     case SPRAT_E3M1:
       return {3, 1};
+    case SPRAT_E2M1:
+      return {2, 1};
     default:
       return {0, 0};
   }
@@ -51,8 +53,14 @@ SPRAT_INLINE constexpr FloatFields fields_of(int element) {
 
 SPRAT_INLINE constexpr int bits_of(int element) {
   if (element == SPRAT_NONE) return 0;
-  if (is_integer(element)) return element == SPRAT_INT4 ? 4 : 8;
+  if (is_integer(element) || element == SPRAT_E8M0) return element == SPRAT_INT4 ? 4 : 8;
   return 1 + fields_of(element).exponent + fields_of(element).mantissa;
+}
+
+// Of the elements that activations are rounded to.
+SPRAT_INLINE constexpr float largest_of(int element) {
+  if (is_integer(element)) return element == SPRAT_INT4 ? 7 : 127;
+  return element == SPRAT_E2M1 ? 6 : element == SPRAT_E4M3 ? 448 : 57344;
 }
 
 // The code of an integer weight that means zero, unless a zero point says otherwise.
@@ -94,6 +102,14 @@ SPRAT_INLINE uint32_t float_to_narrow(float value, FloatFields fields) {
   const uint32_t half = (1u << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
   const uint32_t normal = (magnitude - rebias + half) >> dropped;
   return sign | (magnitude < rebias + (1 << 23) ? subnormal : normal);
+}
+
+// The value of that code, for a size that is not negative.
+SPRAT_INLINE float round_to_narrow(float size, FloatFields fields) {
+  const uint32_t smallest_normal = uint32_t(128 - fields.bias()) << 23;
+  const uint32_t binade = at_least(bits_as<uint32_t>(size) & 0x7f800000, smallest_normal);
+  const float spacer = bits_as<float>(binade + ((23 - fields.mantissa) << 23));
+  return size + spacer - spacer;
 }
 
 }  // namespace sprat

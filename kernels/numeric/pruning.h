@@ -50,7 +50,7 @@ struct KeptPair {
 
 // Pruned activations take a weight's place in the multiply, since only that can be sparse.
 SPRAT_INLINE SpratWeight pruned_as_weight(const SpratRounding& job) {
-  return {job.m, job.k, job.code_element, job.code_element, 1, SPRAT_NONE, 0, 0};
+  return {job.m, job.k, job.code_element, job.code_element, 1, SPRAT_NONE, 0, 0, 0};
 }
 
 }  // namespace sprat

@@ -1,18 +1,32 @@
 // The portable form, for the pack and unpack routines of all back ends.
 #pragma once
 
-#include "numeric/elements.h"
+#include "numeric/floats.h"
+#include "numeric/microscaling.h"
 
 namespace sprat {
 
 // An int8 group scale counts in eighths: the int8 weight is ((code - 8) * scale + 4) >> 3.
 constexpr int kGroupScaleFractionBits = 3;
 
+// MX and NVFP4: floats, in small groups that each have a float of one byte for a scale.
+SPRAT_INLINE bool has_block_scales(const SpratWeight& weight) {
+  return weight.scale_element == SPRAT_E8M0 || weight.scale_element == SPRAT_E4M3;
+}
+
 // Whether this is a row of the table in docs/formats.md.
 SPRAT_INLINE bool is_known_format(const SpratWeight& weight) {
   const int element = weight.element, input = weight.input_element;
   const int64_t group = weight.group_size;
   const bool grouped = group == 32 || group == 64 || group == 128 || group == 256;
+  if (has_block_scales(weight)) {
+    if (weight.sparse || weight.zero_point || input != SPRAT_NONE) return false;
+    if (weight.scale_element == SPRAT_E8M0) {
+      return (element == SPRAT_E2M1 || element == SPRAT_E4M3) && group == kMxBlock;
+    }
+    return element == SPRAT_E2M1 && group == 16 && !weight.mx_inputs;
+  }
+  if (weight.mx_inputs) return false;
   if (weight.sparse && bits_of(element) < 8 && !is_half(weight.scale_element)) return false;
   if (is_half(weight.scale_element)) {
     return is_integer(element) && input == SPRAT_NONE && (grouped || group == 0);
@@ -29,7 +43,15 @@ SPRAT_INLINE bool is_known_format(const SpratWeight& weight) {
 }
 
 SPRAT_INLINE bool has_channel_scales(const SpratWeight& weight) {
-  return !is_half(weight.scale_element) && !is_half(weight.element);
+  return !is_half(weight.scale_element) && weight.scale_element != SPRAT_E8M0 &&
+         !is_half(weight.element);
+}
+
+// A group's scale, if that is a float.
+SPRAT_INLINE float load_scale(const uint8_t* scales, int element, int64_t index) {
+  if (element == SPRAT_E8M0) return e8m0_to_float(scales[index]);
+  if (element != SPRAT_E4M3) return load_float(scales, element, index);
+  return narrow_to_float<float>(uint32_t{scales[index]} << 24, fields_of(SPRAT_E4M3));
 }
 
 // Groups needed to cover `columns` inputs.
@@ -57,7 +79,7 @@ struct GroupRecord {
     return (bits_of(weight.scale_element) / 8 + weight.zero_point) * Channels;
   }
 
-  // Padding gets a scale of zero, so that its codes do not matter.
+  // Padding gets a scale whose bits are zero.
   SPRAT_INLINE static void pack(const SpratWeight& weight, const SpratStored& from, int64_t channel,
                                 int64_t group, uint8_t* record) {
     const bool real = channel < weight.n && group < group_count(weight, weight.k);

@@ -11,12 +11,9 @@ struct TokenScale {
 
   // `largest` is the bits of the token's largest magnitude. As integers, those rank NaN highest.
   SPRAT_INLINE TokenScale(uint32_t largest, int element) {
-    const float top = element == SPRAT_INT4   ? 7
-                      : element == SPRAT_INT8 ? 127
-                      : element == SPRAT_E4M3 ? 448
-                                              : 57344;
-    scale = largest < 0x7f800000 ? at_least(bits_as<float>(largest) / top, 0x1p-126f)
-                                 : bits_as<float>(0x7fc00000);
+    scale = largest < 0x7f800000
+                ? at_least(bits_as<float>(largest) / largest_of(element), 0x1p-126f)
+                : bits_as<float>(0x7fc00000);
     inverse = 1 / scale;
   }
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES
+from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import SCALES, ZEROS, WeightSpec
 from sprat.formats.weights import quantize_weight
-from support import FP8, Case, finite_codes, stored_weight
+from support import Case, finite_codes, stored_weight
 
 
 def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme):

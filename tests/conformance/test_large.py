@@ -7,7 +7,7 @@ import torch
 
 import sprat
 from sprat.formats.scheme import Scheme
-from support import integer_input, make_case, repeated
+from support import integer_input, make_case, rows_of
 
 pytestmark = pytest.mark.large
 
@@ -46,7 +46,7 @@ def test_more_than_2_to_the_31_bytes_of_weights(backend, format):
     need_room(backend, format, 8)
     repeats, n, k = 4120 // bits, 127, 33024
     part = make_case(backend, format, n, k, bias=False, exact=True)
-    whole = repeated(part.stored, repeats)
+    whole = rows_of(part.stored, torch.arange(n).repeat(repeats))
     layer = sprat.Linear(whole, None, backend.dtype)
     x = integer_input(backend, 2, k)
     assert torch.equal(layer(x), part.expected(x).repeat(1, repeats))

@@ -6,24 +6,24 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats.elements import dtype_name
+from sprat.formats.elements import FP8, dtype_name
+from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import SCALES, WeightSpec
 from sprat.formats.weights import quantize_weight
 from support import (
-    FP8,
     Case,
     float_layer,
     make_case,
     normal_input,
     options_of,
-    repeated,
+    rows_of,
     run_python,
     schemes_of,
 )
 
-# How far Hopper's FP8 sums may fall short when no terms cancel: half of E4M3's rounding.
-FP8_ONE_SIGN = 2.0**-5
+# How far Hopper's FP8 sums may fall short when no terms cancel: a quarter of E4M3's rounding.
+FP8_ONE_SIGN = 2.0**-6
 
 
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
@@ -62,7 +62,12 @@ def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme, m):
     if scheme.is_sparse:
         weight = weight * 2 * (torch.arange(4096, device=backend.device) % 4 < 2)
     layer = sprat.Linear.from_linear(float_layer(weight), **scheme.options())
-    y = layer(torch.full((m, 4096), 1000.0, device=backend.device, dtype=torch.float16))
+    x = torch.full((m, 4096), 1000.0, device=backend.device, dtype=torch.float16)
+    y = layer(x)
+    if scheme.block_scale:  # These scales are too coarse to keep 0.006 or 1000 as they are.
+        expected = reference_linear(x, layer._stored(), None)
+        assert (expected / 24576 - 1).abs().max() < 0.3
+        return torch.testing.assert_close(y, expected.half())
     short_sums = scheme.element in FP8 and backend.backend == "sm90a"
     torch.testing.assert_close(
         y, torch.full_like(y, 24576), rtol=FP8_ONE_SIGN if short_sums else 2e-3, atol=0
@@ -124,13 +129,15 @@ def test_long_fp8_sums(target, name, one_sign):
     if one_sign:
         weight, x = weight.abs(), x.abs()
     part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of(name), 128, k)), target.dtype)
-    layer = sprat.Linear(repeated(part.stored, repeats), None, target.dtype)
+    layer = sprat.Linear(
+        rows_of(part.stored, torch.arange(128).repeat(repeats)), None, target.dtype
+    )
     for m in (1, 64, 256):
         exact = part.expected(x[:m].float())
         outputs = (layer(x[:m])[:, :128], exact.to(x.dtype))
         found, unavoidable = ((y - exact).square().sum() for y in outputs)
         error = ((found - unavoidable).clamp(min=0) / exact.square().sum()).sqrt()
-        assert error < (2.0**-9 if not one_sign else 2.0**-6 if m <= 64 else FP8_ONE_SIGN)
+        assert error < (2.0**-9 if not one_sign else FP8_ONE_SIGN)
 
 
 @pytest.mark.parametrize("m", [1, 40])

@@ -141,7 +141,9 @@ def test_moves_and_copies_keep_the_answers(backend, format):
 def test_memory_is_the_formats_bits(backend, format):
     case = make_case(backend, format, 1024, 4096, bias=False)
     held = sum(t.nbytes for t in [*case.layer.buffers(), *case.layer.parameters()])
-    assert held == sum(t.nbytes for t in case.stored.tensors.values())
+    extra = held - sum(t.nbytes for t in case.stored.tensors.values())
+    # The CUDA layout keeps the largest MX scale of each channel apart.
+    assert extra == (4 * 1024 if format[:2] == "mx" and backend.backend in ("cuda", "sm90a") else 0)
 
 
 def test_wrong_inputs_are_refused(backend, format):

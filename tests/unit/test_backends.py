@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import sprat
-from sprat.runtime.backends import status_on
+from sprat.runtime import backends
 from sprat.runtime.libraries import find_library
 from support import run_python
 
@@ -58,11 +58,16 @@ def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):
         torch.testing.assert_close(layer.to(gpu)(x.to(gpu)).cpu(), expected)
 
 
-@pytest.mark.parametrize("capability", [(8, 6), (10, 0), (10, 3), (12, 0)])
-def test_the_hopper_add_on_is_for_9_0_alone(monkeypatch, capability):
+@pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0), (10, 3), (12, 0)])
+@pytest.mark.parametrize(("name", "its_own"), [("sm90a", (9, 0)), ("sm100a", (10, 0))])
+def test_an_add_on_is_for_one_capability_alone(monkeypatch, name, its_own, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    status = status_on.__wrapped__("sm90a", torch.device("cuda", 0))
-    assert not status.usable and "for compute capability 9.0, not" in status.detail
+    monkeypatch.setattr(backends, "find_library", lambda name: None)
+    status = backends._probe.__wrapped__(name, torch.device("cuda", 0))
+    cause = (
+        f"install libsprat-{name}" if capability == its_own else f"capability {its_own[0]}.0, not"
+    )
+    assert not status.usable and cause in status.detail
 
 
 WITHOUT_ADD_ON = """

@@ -6,6 +6,7 @@ import torch
 import sprat
 from sprat.formats import integer, weights
 from sprat.formats.elements import FLOAT_FIELDS, Element
+from sprat.formats.grid import grouped
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
 from support import float_layer, options_of
@@ -70,6 +71,12 @@ def test_no_weight_is_off_by_more_than_its_formats_step(scheme):
     if scheme.element.is_integral:
         # The side opposite the largest weight is a step short, and the search may clip a little.
         allowed = 1.5 * largest / 2 ** (scheme.element.bits - 1)
+    elif scheme.block_scale:
+        # Saturation takes up to a quarter off a block's largest value. Rounding takes no more.
+        blocks = grouped(weight, WeightSpec.of(scheme, 16, 300)).abs()
+        allowed = blocks.amax(-1, keepdim=True).expand_as(blocks).flatten(1)[:, :300]
+        allowed = allowed * 2.0 ** -min(FLOAT_FIELDS[scheme.element][1] + 1, 3)
+        allowed = allowed.clamp(min=weight.abs().max() * 2.0**-17)  # NVFP4's smallest scale.
     else:
         exponent, mantissa = FLOAT_FIELDS[scheme.element]
         scale = largest / scheme.element.largest if scheme.has_channel_scales else torch.ones(1)

@@ -28,4 +28,11 @@ constexpr int kMaxDevices = 64;
 // Cached. Does not start a context on the device.
 const Device& device_facts(int device);
 
+// The architecture that this library's code for the device was written for: 80 for compute_80 PTX,
+// even on a newer GPU. Throws if the library holds nothing that the device can run.
+int code_architecture(int device);
+
+// For an add-on. Throws unless the device has exactly this capability.
+void require_capability(int device, int capability);
+
 }  // namespace sprat::cuda

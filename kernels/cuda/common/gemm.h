@@ -17,7 +17,8 @@ struct Gemm {
   SpratEpilogue epilogue;
   int m, n, k;
   int element, input_element;  // Of the weight, and of x as it lies.
-  int group_shift;             // input >> group_shift is the group.
+  int scale_element;
+  int group_shift;  // input >> group_shift is the group.
   bool sparse, zero_point;
   bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
@@ -36,7 +37,10 @@ struct Gemm {
         element(problem.weight.element),
         input_element(problem.weight.input_element ? problem.weight.input_element
                                                    : problem.element),
-        group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size) : 31),
+        scale_element(problem.weight.scale_element),
+        group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size *
+                                                              groups_in_record(problem.weight))
+                                              : 31),
         sparse(problem.weight.sparse),
         zero_point(problem.weight.zero_point),
         bf16(problem.element == SPRAT_BF16),

@@ -14,8 +14,8 @@ struct BitPlace {
   int word, bit;
 };
 
-// Six-bit floats lie two pairs to a word, with the gap between sign and exponent that E3M2 needs
-// in bf16. That leaves the low nibbles of each half, and those of three words make up a fourth.
+// Floats lie two or three pairs to a word, with the gap between sign and exponent that bf16 needs
+// (of those with six bits, for E3M2). The bits left over are gathered into a word for other pairs.
 constexpr int kGatheredWord = -1;
 
 // Of the first weight of a register; the second's are 16 bits further round the word.
@@ -24,18 +24,34 @@ struct FloatPlaces {
 
   SPRAT_INLINE static constexpr FloatPlaces of(int bits, int reg) {
     if (bits == 5) return {{reg / 4, reg % 4 * 4}, {4, reg}};
-    const int word = reg % 8 < 6 ? reg / 8 * 3 + reg % 8 / 2 : kGatheredWord, turn = reg % 2 * 5;
-    return {{word, 5 + turn}, {word, 15 + turn}};
+    if (bits == 8) return in_word(reg % 2 ? kGatheredWord : reg / 2, 4, 0);
+    if (bits == 4) return in_word(reg % 4 == 3 ? kGatheredWord : reg / 4, 6, reg % 4 % 3 * 3);
+    const int word = reg % 8 < 6 ? reg / 8 * 3 + reg % 8 / 2 : kGatheredWord;
+    return in_word(word, 5, reg % 2 * 5);
+  }
+
+  SPRAT_INLINE static constexpr FloatPlaces in_word(int word, int lowest_bit, int turn) {
+    return {{word, lowest_bit + turn}, {word, 15 + turn}};
   }
 };
 
-SPRAT_INLINE BitPlace place_for_halves(int bits, int reg, int slot, int bit) {
-  if (bits != 5 && bits != 6) return {reg * bits / 16, reg * bits % 16 + 16 * slot + bit};
+// Where a bit of a gathered word's low half comes from.
+SPRAT_INLINE BitPlace before_gathering(int bits, int reg, int bit) {
+  if (bits == 4) return {reg / 4, bit < 8 ? bit - 3 : bit == 8 ? 0 : 1};
+  if (bits == 8) return {reg / 2, bit / 4 == 2 ? bit + 4 : bit - 4};
+  return {reg / 8 * 3 + bit / 4 - 1, bit % 4};
+}
+
+SPRAT_INLINE BitPlace place_for_halves(int element, int reg, int slot, int bit) {
+  const int bits = bits_of(element);
+  if (is_integer(element) || is_half(element))
+    return {reg * bits / 16, reg * bits % 16 + 16 * slot + bit};
   const FloatPlaces places = FloatPlaces::of(bits, reg);
   const BitPlace field = bit == bits - 1 ? places.sign : places.magnitude;
   const int at = (field.bit + (bit == bits - 1 ? 0 : bit) + 16 * slot) % 32;
   if (field.word != kGatheredWord) return {field.word, at};
-  return {reg / 8 * 3 + at % 16 / 4 - 1, at / 16 * 16 + at % 4};
+  const BitPlace source = before_gathering(bits, reg, at % 16);
+  return {source.word, at / 16 * 16 + source.bit};
 }
 
 // Four-bit weights of the two steps share bytes, so the words are also an int4 multiply's operand.
@@ -45,12 +61,12 @@ SPRAT_INLINE BitPlace place_for_bytes(int bits, int reg, int slot, int bit) {
 }
 
 // Among the words of a whole fragment.
-SPRAT_INLINE BitPlace place_in_fragment(ChunkShape chunk, int bits, bool byte_inputs, int channel,
-                                        int input, int bit) {
+SPRAT_INLINE BitPlace place_in_fragment(ChunkShape chunk, int element, bool byte_inputs,
+                                        int channel, int input, int bit) {
   const int shift = byte_inputs ? 2 : 1, slot = input & ((1 << shift) - 1), run = input >> shift;
   const int lane = channel / 2 * 4 + run % 4, reg = run / 4 * 2 + channel % 2;
-  const BitPlace place =
-      byte_inputs ? place_for_bytes(bits, reg, slot, bit) : place_for_halves(bits, reg, slot, bit);
+  const BitPlace place = byte_inputs ? place_for_bytes(bits_of(element), reg, slot, bit)
+                                     : place_for_halves(element, reg, slot, bit);
   return {chunk.word_index(place.word, lane), place.bit};
 }
 

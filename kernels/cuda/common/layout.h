@@ -43,6 +43,12 @@ struct ChunkShape {
 
 using Record = GroupRecord<kPanelChannels>;
 
+// Block scales go a chunk to a record, as scale_words.h says, which kernels then treat as one
+// group.
+SPRAT_INLINE int groups_in_record(const SpratWeight& weight) {
+  return has_block_scales(weight) ? kChunkInputs / weight.group_size : 1;
+}
+
 struct Layout {
   ChunkShape chunk;
   int panels, blocks, groups, record_bytes, channel_scale_bytes;
@@ -53,9 +59,10 @@ struct Layout {
       : chunk{weight.sparse ? bits_of(weight.element) / 2 + 1 : bits_of(weight.element)},
         panels(ceil_div(weight.n, kPanelChannels)),
         blocks(ceil_div(weight.k, kBlockInputs)),
-        groups(group_count(weight, round_up(weight.k, kBlockInputs))),
-        record_bytes(Record::bytes(weight)),
-        channel_scale_bytes(has_channel_scales(weight) ? sizeof(float) : 0) {}
+        groups(group_count(weight, round_up(weight.k, kBlockInputs)) / groups_in_record(weight)),
+        record_bytes(Record::bytes(weight) * groups_in_record(weight)),
+        channel_scale_bytes(has_channel_scales(weight) || has_block_scales(weight) ? sizeof(float)
+                                                                                   : 0) {}
 
   SPRAT_INLINE int64_t block_offset(int panel, int block) const {
     return (int64_t{panel} * blocks + block) * chunk.block_bytes();

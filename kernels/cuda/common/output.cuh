@@ -13,6 +13,22 @@ SPRAT_DEVICE int lane_channel(int lane) { return lane / 4 * 2; }
 SPRAT_DEVICE int lane_token(int lane) { return lane % 4 * 2; }
 constexpr int kFragmentTokens = 8;
 
+// A lane's outputs are pairs of channels, two to a fragment. This is a pair's token, from the
+// first.
+SPRAT_DEVICE int row_of(int pair) { return pair / 2 * kFragmentTokens + pair % 2; }
+
+// Where those pairs go, if they are aligned words of y.
+struct PairColumn {
+  uint16_t* first;
+  int stride, rows;
+
+  SPRAT_DEVICE void store(int pair, uint32_t bits) const {
+    // Streaming, or y would push x out of L2.
+    if (row_of(pair) < rows) __stcs(reinterpret_cast<uint32_t*>(at(pair)), bits);
+  }
+  SPRAT_DEVICE uint16_t* at(int pair) const { return first + int64_t{row_of(pair)} * stride; }
+};
+
 // Writes an even channel and the next. A warp fills whole 32-byte sectors this way, with no trip
 // through shared memory.
 template <class Decoder>
@@ -38,7 +54,14 @@ class ChannelPairWriter {
   SPRAT_DEVICE void write(Range tokens, const typename Atom::Sum (&sums)[Sums],
                           auto token_scales) const {
     if (channel_ >= gemm_.n) return;
-    const int rows = tokens.end - tokens.begin;
+    uint32_t pairs[Sums / 2];
+    finish(tokens, sums, token_scales, pairs);
+    store(tokens, pairs);
+  }
+
+  template <int Sums>
+  SPRAT_DEVICE void finish(Range tokens, const typename Atom::Sum (&sums)[Sums], auto token_scales,
+                           uint32_t (&pairs)[Sums / 2]) const {
     float values[Sums];
 #pragma unroll
     for (int at = 0; at < Sums; at += 4) {
@@ -50,19 +73,35 @@ class ChannelPairWriter {
     }
     if (is_transposed(gemm_)) add_token_biases(tokens, values);
     activate(gemm_.epilogue.activation, values);
-    uint32_t pairs[Sums / 2];
     if (is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16) {
       round_all<Bf16>(values, pairs);
     } else {
       round_all<Fp16>(values, pairs);
     }
+  }
+
+  template <int Pairs>
+  SPRAT_DEVICE void store(Range tokens, const uint32_t (&pairs)[Pairs]) const {
     if (is_transposed(gemm_)) return store_transposed(tokens, pairs);
-    uint16_t* first = gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_;
-    if (gemm_.n % 2 == 0) {
-      store_all<true>(first, rows, pairs);
-    } else {
-      store_all<false>(first, rows, pairs);
+    const PairColumn to = column(tokens);
+    if (has_aligned_column()) {
+#pragma unroll
+      for (int pair = 0; pair < Pairs; ++pair) to.store(pair, pairs[pair]);
+      return;
     }
+#pragma unroll
+    for (int pair = 0; pair < Pairs; ++pair) {
+      if (row_of(pair) >= to.rows) continue;
+      to.at(pair)[0] = pairs[pair];
+      if (channel_ + 1 < gemm_.n) to.at(pair)[1] = pairs[pair] >> 16;
+    }
+  }
+
+  SPRAT_DEVICE bool has_aligned_column() const { return gemm_.n % 2 == 0 && !is_transposed(gemm_); }
+
+  SPRAT_DEVICE PairColumn column(Range tokens) const {
+    return {gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
+            channel_ < gemm_.n ? tokens.end - tokens.begin : 0};
   }
 
  private:
@@ -76,28 +115,11 @@ class ChannelPairWriter {
                                  Decoder::kSumFactor, min(channel, gemm.n - 1));
   }
 
-  SPRAT_DEVICE static int row_of(int pair) { return pair / 2 * kFragmentTokens + pair % 2; }
-
   template <class Half, int Pairs>
   SPRAT_DEVICE static void round_all(const float* values, uint32_t (&pairs)[Pairs]) {
 #pragma unroll
     for (int at = 0; at < Pairs; ++at) {
       pairs[at] = pair_bits(Half::round({values[2 * at], values[2 * at + 1]}));
-    }
-  }
-
-  template <bool Aligned, int Pairs>
-  SPRAT_DEVICE void store_all(uint16_t* first, int rows, const uint32_t (&pairs)[Pairs]) const {
-#pragma unroll
-    for (int pair = 0; pair < Pairs; ++pair) {
-      uint16_t* to = first + int64_t{row_of(pair)} * gemm_.n;
-      if (row_of(pair) >= rows) continue;
-      if constexpr (Aligned) {
-        __stcs(reinterpret_cast<uint32_t*>(to), pairs[pair]);  // Or y would push x out of L2.
-      } else {
-        to[0] = pairs[pair];
-        if (channel_ + 1 < gemm_.n) to[1] = pairs[pair] >> 16;
-      }
     }
   }
 

@@ -2,6 +2,7 @@
 #include "cuda/common/backend.h"
 #include "cuda/common/lane_words.h"
 #include "cuda/common/launch.cuh"
+#include "cuda/common/pack_scales.cuh"
 #include "numeric/pruning.h"
 
 namespace sprat::cuda {
@@ -28,8 +29,9 @@ __device__ void convert_codes(const SpratWeight& weight, const SpratStored& stor
     uint32_t value = Pack ? stored_byte ^ flips : 0;
     int input = 8 * byte / bits, bit = 8 * byte % bits;
     for (int at = 0; at < 8; ++at) {
-      const BitPlace place = place_in_fragment(shape, bits, weight.input_element != SPRAT_NONE,
-                                               row % kFragmentChannels, input, bit);
+      const BitPlace place =
+          place_in_fragment(shape, weight.element, weight.input_element != SPRAT_NONE,
+                            row % kFragmentChannels, input, bit);
       if constexpr (Pack) {
         if (value >> at & 1) atomicOr(fragment + place.word, 1u << place.bit);
       } else {
@@ -65,31 +67,7 @@ __device__ void convert_positions(const SpratWeight& weight, const SpratStored& 
   }
 }
 
-// A chunk's share of its panel's scales.
-template <bool Pack>
-__device__ void convert_scales(const SpratWeight& weight, const SpratStored& stored, int panel,
-                               int chunk, uint8_t* packed) {
-  const Layout layout(weight);
-  const int channel = panel * kPanelChannels + threadIdx.x;
-  for (int group = chunk; group < layout.groups; group += 2 * layout.blocks) {
-    uint8_t* record = packed + layout.record_offset(panel, group);
-    if constexpr (Pack) {
-      Record::pack(weight, stored, channel, group, record);
-    } else if (channel < weight.n && group < group_count(weight, weight.k)) {
-      Record::unpack(weight, record, channel, group, stored);
-    }
-  }
-  if (chunk > 0 || !has_channel_scales(weight)) return;
-  float& scale = reinterpret_cast<float*>(packed + layout.channel_scales_offset())[channel];
-  float* stored_scales = static_cast<float*>(stored.channel_scales);
-  if constexpr (Pack) {
-    scale = channel < weight.n ? stored_scales[channel] : 0;
-  } else if (channel < weight.n) {
-    stored_scales[channel] = scale;
-  }
-}
-
-// One thread block for each chunk.
+// One thread block for each chunk. The first few of a panel also take its scales.
 template <bool Pack>
 __global__ void convert(const SpratWeight weight, const SpratStored stored, uint8_t* packed) {
   __shared__ uint32_t words[kMostChunkWords];
@@ -105,7 +83,12 @@ __global__ void convert(const SpratWeight weight, const SpratStored stored, uint
     __syncthreads();
     for (int at = threadIdx.x; at < count; at += kThreads) packed_words[at] = words[at];
   }
-  if (threadIdx.x < kPanelChannels) convert_scales<Pack>(weight, stored, panel, chunk, packed);
+  constexpr int kWarps = kThreads / kWarpThreads;
+  for (int pair = chunk * kWarps + threadIdx.x / kWarpThreads; pair < kPanelChannels / 2;
+       pair += 2 * layout.blocks * kWarps) {
+    convert_scales<Pack>(weight, stored, panel * kPanelChannels + 2 * pair,
+                         threadIdx.x % kWarpThreads, packed);
+  }
 }
 
 template <bool Pack>

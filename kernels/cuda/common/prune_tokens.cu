@@ -37,16 +37,12 @@ SPRAT_DEVICE uint32_t largest_kept(const SpratPruning& job, uint4 piece) {
     const auto [first, second] = prune(job, piece);
     return max(first.largest, second.largest);
   }
-  uint32_t sizes = 0, positives = 0;
+  uint32_t positives = 0;
 #pragma unroll
-  for (int at = 0; at < 4; ++at) {
-    sizes = __vmaxu2(sizes, word_of(piece, at) & 0x7fff7fff);
-    positives = __vmaxs2(positives, word_of(piece, at));
-  }
-  const auto greater = [&](uint32_t pair) {
-    return widen(max(pair & 0xffff, pair >> 16), job.rounding.x_element).x;
-  };
-  const float size = greater(sizes), positive = greater(positives);
+  for (int at = 0; at < 4; ++at) positives = __vmaxs2(positives, word_of(piece, at));
+  const int element = job.rounding.x_element;
+  const float size = __uint_as_float(larger_of_pair(largest_pair(piece), element));
+  const float positive = __uint_as_float(larger_of_pair(positives, element));
   return __float_as_uint(job.relu2 && isfinite(size) ? positive * positive : size);
 }
 

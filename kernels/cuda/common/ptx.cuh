@@ -32,6 +32,17 @@ SPRAT_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) 
   return result;
 }
 
+SPRAT_DEVICE uint32_t largest_in_warp(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  for (int reach = 1; reach < warpSize; reach *= 2) {
+    value = max(value, __shfl_xor_sync(~0u, value, reach));
+  }
+  return value;
+#endif
+}
+
 // A kernel that was launched early must call this before it reads or writes global memory.
 SPRAT_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

@@ -14,12 +14,10 @@ __global__ void __launch_bounds__(kMostThreads) round_token(const SpratRounding 
   uint32_t largest = 0;
 #pragma unroll 4
   for (int first = start; first < k; first += stride) {
-    const uint4 piece = load_piece<Aligned>(x, first, k);
-#pragma unroll
-    for (int at = 0; at < 4; ++at) largest = __vmaxu2(largest, word_of(piece, at) & 0x7fff7fff);
+    largest = largest_pair(load_piece<Aligned>(x, first, k), largest);
   }
-  largest = largest_in_block(max(largest & 0xffff, largest >> 16));
-  const TokenScale token(__float_as_uint(widen(largest, job.x_element).x), job.code_element);
+  const TokenScale token(largest_in_block(larger_of_pair(largest, job.x_element)),
+                         job.code_element);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;
 
 #pragma unroll 2

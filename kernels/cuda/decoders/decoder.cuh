@@ -21,12 +21,20 @@ struct DecoderDefaults {
   using LaneWords = uint32_t[Words];
   static constexpr int kWords = Words;
   static constexpr int kScaleBytes = 0;
+  static constexpr bool kRecordsAreChunks = false;  // Or else a group may have any size.
   static constexpr bool kChannelScales = true;
   static constexpr bool kScalesSums = false;
   static constexpr float kSumFactor = 1;
 
   SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* /*scales*/, const uint8_t* /*zeros*/) {}
 };
+
+// A pair holds something for each of a lane's channels. This gives both halves that of a
+// register's.
+template <class Half>
+SPRAT_DEVICE typename Half::Pair of_channel(typename Half::Pair pair, int reg) {
+  return reg % 2 ? Half::both_high(pair) : Half::both_low(pair);
+}
 
 template <class Decoder>
 SPRAT_DEVICE void decode(const Decoder& decoder, const typename Decoder::LaneWords& words, int step,

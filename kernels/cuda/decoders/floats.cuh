@@ -1,7 +1,4 @@
-// The decoder of five- and six-bit floats, for 16-bit inputs.
-//
-// A code's exponent goes to the bottom of the wider exponent, which is right for subnormals too,
-// but for a power of two. In fp16 the epilogue undoes that. In bf16 the products would underflow.
+// Decoding floats of four to eight bits, for 16-bit inputs.
 #pragma once
 
 #include "cuda/common/lane_words.h"
@@ -9,46 +6,77 @@
 
 namespace sprat::cuda {
 
+// The word, rotated to bring bit `from` to bit `to`.
+SPRAT_DEVICE uint32_t move_bit(uint32_t word, int from, int to) {
+  // A plain shift where nothing wraps round, since it can run on either of two pipes.
+  return to >= from ? word << (to - from) : __funnelshift_r(word, word, from - to);
+}
+
+// A code's exponent goes to the bottom of the wider exponent, which is right for subnormals too,
+// but leaves every value kShortfall powers of two too small.
 template <class Half, int Element>
-class FloatDecoder : public DecoderDefaults<Atom<Half::kElement>, bits_of(Element)> {
+class FloatBits : public DecoderDefaults<Atom<Half::kElement>, bits_of(Element)> {
   static constexpr int kBits = bits_of(Element);
-  static constexpr int kShortfall = fields_of(Half::kElement).bias() - fields_of(Element).bias();
   static constexpr int kLowestBit =
       fields_of(Half::kElement).mantissa - fields_of(Element).mantissa;
   static constexpr uint32_t kMagnitudes = (midpoint(kBits) - 1 << kLowestBit) * 0x10001;
   static constexpr uint32_t kSigns = 0x80008000;
 
  public:
-  static constexpr float kSumFactor = 1 << (Half::kIsBf16 ? 0 : kShortfall);
-
   static bool takes(const Gemm& gemm) {
     return gemm.element == Element && gemm.input_element == Half::kElement;
   }
 
-  SPRAT_DEVICE uint32_t reg(const uint32_t (&words)[kBits], int reg) const {
+ protected:
+  static constexpr int kShortfall = fields_of(Half::kElement).bias() - fields_of(Element).bias();
+
+  SPRAT_DEVICE static typename Half::Pair placed(const uint32_t* words, int reg) {
     const FloatPlaces places = FloatPlaces::of(kBits, reg);
-    const uint32_t pair = (moved(words, reg, places.magnitude, kLowestBit) & kMagnitudes) |
-                          (moved(words, reg, places.sign, 15) & kSigns);
-    if constexpr (Half::kIsBf16) {
-      constexpr uint32_t kFactors = Half::power_of_two(kShortfall) * 0x10001;
-      return pair_bits(__hmul2(as_pair<Half>(pair), as_pair<Half>(kFactors)));
-    } else {
-      return pair;
-    }
+    const uint32_t magnitudes = moved(words, reg, places.magnitude, kLowestBit);
+    const bool together = places.sign.word == places.magnitude.word &&
+                          places.sign.bit - places.magnitude.bit == 15 - kLowestBit;
+    if (together) return as_pair<Half>(magnitudes & (kMagnitudes | kSigns));
+    return as_pair<Half>((magnitudes & kMagnitudes) |
+                         (moved(words, reg, places.sign, 15) & kSigns));
   }
 
  private:
-  // The word that holds `from`, rotated to bring that to bit `to`.
-  SPRAT_DEVICE static uint32_t moved(const uint32_t (&words)[kBits], int reg, BitPlace from,
-                                     int to) {
-    const uint32_t* three = words + reg / 8 * 3;
-    const uint32_t word = from.word != kGatheredWord
-                              ? words[from.word]
-                              : select_bits(0x00f000f0, three[0] << 4,
-                                            select_bits(0x0f000f00, three[1] << 8, three[2] << 12));
-    // A plain shift where nothing wraps round, since it can run on either of two pipes.
-    if (to >= from.bit) return word << (to - from.bit);
-    return __funnelshift_r(word, word, from.bit - to);
+  SPRAT_DEVICE static uint32_t moved(const uint32_t* words, int reg, BitPlace from, int to) {
+    return move_bit(from.word == kGatheredWord ? gathered(words, reg) : words[from.word], from.bit,
+                    to);
+  }
+
+  // As `before_gathering` has it.
+  SPRAT_DEVICE static uint32_t gathered(const uint32_t* words, int reg) {
+    if constexpr (kBits == 4) {
+      // Three shifts in one multiply, as none of their bits meet.
+      return (words[reg / 4] & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
+    } else if constexpr (kBits == 8) {
+      return select_bits(0x07000700, words[reg / 2] >> 4, words[reg / 2] << 4);
+    } else {
+      const uint32_t* three = words + reg / 8 * 3;
+      return select_bits(0x00f000f0, three[0] << 4,
+                         select_bits(0x0f000f00, three[1] << 8, three[2] << 12));
+    }
+  }
+};
+
+// For a scale a channel. In fp16 the epilogue makes up the shortfall. In bf16 the products would
+// underflow first.
+template <class Half, int Element>
+class FloatDecoder : public FloatBits<Half, Element> {
+  using Base = FloatBits<Half, Element>;
+
+ public:
+  static constexpr float kSumFactor = 1 << (Half::kIsBf16 ? 0 : Base::kShortfall);
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
+    if constexpr (Half::kIsBf16) {
+      constexpr uint32_t kFactors = Half::power_of_two(Base::kShortfall) * 0x10001;
+      return pair_bits(__hmul2(Base::placed(words, reg), as_pair<Half>(kFactors)));
+    } else {
+      return pair_bits(Base::placed(words, reg));
+    }
   }
 };
 

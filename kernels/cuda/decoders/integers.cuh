@@ -35,10 +35,6 @@ struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
     const uint32_t bits = *reinterpret_cast<const uint32_t*>(scales);
     return as_pair<Half>(gemm.foreign_scales ? from_other_half<Half>(bits) : bits);
   }
-
-  SPRAT_DEVICE static Pair of_channel(Pair pair, int reg) {
-    return reg % 2 ? Half::both_high(pair) : Half::both_low(pair);
-  }
 };
 
 // code - zero, exactly.
@@ -107,7 +103,7 @@ class IntegerDecoder : public IntegerDifferences<Half, Bits> {
   }
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
-    return pair_bits(__hmul2(this->difference(words, reg), this->of_channel(scales_, reg)));
+    return pair_bits(__hmul2(this->difference(words, reg), of_channel<Half>(scales_, reg)));
   }
 
  private:
@@ -170,8 +166,8 @@ class SymmetricDecoder : public GroupedIntegers<Half, Bits> {
   }
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
-    return pair_bits(__hfma2(Base::template codes<0>(words, reg), Base::of_channel(scales_, reg),
-                             Base::of_channel(offsets_, reg)));
+    return pair_bits(__hfma2(Base::template codes<0>(words, reg), of_channel<Half>(scales_, reg),
+                             of_channel<Half>(offsets_, reg)));
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "abi/table.h"
+#include "cuda/decoders/blocks.cuh"
 #include "cuda/decoders/bytes.cuh"
 #include "cuda/decoders/floats.cuh"
 #include "cuda/decoders/integers.cuh"
@@ -20,6 +21,9 @@ using Decoders = std::tuple<
     FloatDecoder<Bf16, SPRAT_E2M3>, FloatDecoder<Fp16, SPRAT_E2M3>,
     FloatDecoder<Bf16, SPRAT_E2M2>, FloatDecoder<Fp16, SPRAT_E2M2>,
     FloatDecoder<Bf16, SPRAT_E3M1>, FloatDecoder<Fp16, SPRAT_E3M1>,
+    BlockDecoder<Bf16, SPRAT_E4M3, SPRAT_E8M0>, BlockDecoder<Fp16, SPRAT_E4M3, SPRAT_E8M0>,
+    BlockDecoder<Bf16, SPRAT_E2M1, SPRAT_E8M0>, BlockDecoder<Fp16, SPRAT_E2M1, SPRAT_E8M0>,
+    BlockDecoder<Bf16, SPRAT_E2M1, SPRAT_E4M3>, BlockDecoder<Fp16, SPRAT_E2M1, SPRAT_E4M3>,
     TwoLevelInt4, WidenedInt4<SPRAT_INT8>, WidenedInt4<SPRAT_INT4>, Verbatim<SPRAT_INT8>,
     Verbatim<SPRAT_E4M3, SPRAT_E4M3>, Verbatim<SPRAT_E4M3, SPRAT_E5M2>,
     Verbatim<SPRAT_E5M2, SPRAT_E4M3>, Verbatim<SPRAT_E5M2, SPRAT_E5M2>,

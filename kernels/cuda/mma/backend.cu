@@ -30,14 +30,14 @@ struct Backend : CommonBackend {
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
-    const int64_t input_bytes = aligned_input_bytes(problem);
+    const int64_t input_bytes = input_copy_bytes(problem);
     const Gemm gemm(problem);
     return input_bytes + plan_for(gemm, context.device).partial_bytes(gemm);
   }
 
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Gemm gemm = prepare(problem, workspace, context);
-    void* partials = static_cast<uint8_t*>(workspace) + aligned_input_bytes(problem);
+    void* partials = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
     launch_decoder(gemm, plan_for(gemm, context.device), partials, context);
   }
 };

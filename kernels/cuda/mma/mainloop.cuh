@@ -31,7 +31,8 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
 #pragma unroll
   for (int step = 0; step < kChunkInputs / Atom::kInputs; step += kTurnSteps) {
     const int input = step * Atom::kInputs, group = input / kSmallestGroup;
-    if (input % kSmallestGroup == 0 && (group == 0 || group < groups_in_chunk(gemm))) {
+    const int groups = Decoder::kRecordsAreChunks ? 1 : groups_in_chunk(gemm);
+    if (input % kSmallestGroup == 0 && (group == 0 || group < groups)) {
       const uint8_t* record = stage.records[place.warp][group];
 #pragma unroll
       for (int fragment = 0; fragment < kStripFragments; ++fragment) {

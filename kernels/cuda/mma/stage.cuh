@@ -14,10 +14,12 @@ using StripRecord = GroupRecord<kStripChannels>;
 template <class Decoder, int Tokens, int Slices>
 struct Stage {
   static constexpr int kRowPieces = kChunkInputs * Decoder::Atom::kInputBytes / kPieceBytes;
+  static constexpr int kRecordBytes =
+      at_least(Decoder::kScaleBytes * kStripChannels, StripRecord::kMostBytes);
 
   uint4 x[Slices][Tokens][kRowPieces];
   uint8_t codes[kWarps][kStripFragments][ChunkShape{Decoder::kWords}.fragment_bytes()];
-  uint8_t records[kWarps][kChunkInputs / kSmallestGroup][StripRecord::kMostBytes];
+  uint8_t records[kWarps][kChunkInputs / kSmallestGroup][kRecordBytes];
 
   // Where a token's piece lies in its row, so that ldmatrix meets no bank conflict.
   SPRAT_DEVICE static int swizzled(int token, int piece) {
@@ -45,7 +47,7 @@ class StageLoader {
   static constexpr int kStepInputs = Slices * kChunkInputs;
   static constexpr int kStepPieces = Slices * Target::kRowPieces;
   static constexpr int kTokensAtOnce = kThreads / kStepPieces;
-  static constexpr int kRecordPieces = StripRecord::kMostBytes / kPieceBytes;
+  static constexpr int kRecordPieces = Target::kRecordBytes / kPieceBytes;
   static constexpr int kScaleBytes = Decoder::kScaleBytes * kStripChannels;
   static_assert(kTokensAtOnce % 8 == 0);
 

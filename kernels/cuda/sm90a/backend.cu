@@ -38,11 +38,7 @@ Plan plan_for(const Gemm& gemm, int device) {
 
 struct Backend : CommonBackend {
   static std::string probe(int device) {
-    const int capability = device_facts(device).capability;
-    if (capability != 90) {
-      throw std::runtime_error("it is for compute capability 9.0, not " +
-                               capability_name(capability));
-    }
+    require_capability(device, 90);
     return "wgmma and TMA, code for " + capability_name(code_architecture(device)) + "a";
   }
 
@@ -51,13 +47,13 @@ struct Backend : CommonBackend {
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
-    const int64_t input_bytes = aligned_input_bytes(problem);
+    const int64_t input_bytes = input_copy_bytes(problem);
     return input_bytes + handover_bytes(plan_for(Gemm(problem), context.device));
   }
 
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Gemm gemm = prepare(problem, workspace, context);
-    void* parcels = static_cast<uint8_t*>(workspace) + aligned_input_bytes(problem);
+    void* parcels = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
     launch_decoder(gemm, plan_for(gemm, context.device), parcels, context);
   }
 };

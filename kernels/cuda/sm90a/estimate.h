@@ -18,6 +18,7 @@ struct Machine {
 // Instructions that decode eight inputs' weights, roughly.
 inline double decoding_work(const Gemm& gemm) {
   const int bits = bits_of(gemm.element);
+  if (gemm.layout.groups && !is_integer(gemm.element)) return 14;
   const bool one_step = gemm.input_element == SPRAT_BF16 && !gemm.zero_point;
   const double dense = gemm.layout.groups ? (one_step ? 9 : 13) : bits == 4 ? 3 : bits < 8 ? 13 : 0;
   return gemm.sparse ? dense / 2 : dense;

@@ -19,6 +19,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   const Handover<Decoder, kTile> handover(arguments, warp, lane);
   const StagedTokenScales<kTile> token_scales(arguments, warp, lane);
   Schedule schedule(arguments);
+  DeferredOutput<kTile> output;
   do {
     const Segment segment = schedule.next();
     const TileIndex tile = Schedule::place_of(arguments, segment);
@@ -35,7 +36,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     // Made now, so that their loads are done by the time that they are needed.
     const ChannelPairWriter<Decoder> writers[] = {writer(0), writer(kTile.strips() - 1)};
     Sums<Decoder, kTile> sums = {};
-    mainloop.run(segment.blocks.end - segment.blocks.begin, sums);
+    mainloop.run(segment.blocks.end - segment.blocks.begin, sums, output);
     token_scales.wait();
 
     if (arguments.plan.splits > 1) {
@@ -46,9 +47,16 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
       continue;
     }
     handover.take(segment.blocks.begin, sums);
+    if constexpr (output.kExists) {
+      writers[0].finish(tokens, sums[0], token_scales.from(0), output.pairs);
+      output.column = writers[0].column(tokens);
+      output.is_waiting = schedule.has_more() && writers[0].has_aligned_column();
+      if (!output.is_waiting) writers[0].store(tokens, output.pairs);
+    } else {
 #pragma unroll
-    for (int strip = 0; strip < kTile.strips(); ++strip) {
-      writers[strip].write(tokens, sums[strip], token_scales.from(0));
+      for (int strip = 0; strip < kTile.strips(); ++strip) {
+        writers[strip].write(tokens, sums[strip], token_scales.from(0));
+      }
     }
   } while (schedule.has_more());
 }
@@ -132,11 +140,12 @@ void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratCont
                             tokens,
                             SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.splits),
                             static_cast<uint8_t*>(workspace)};
-  if constexpr (Decoder::kScaleBytes > 0) {
+  if constexpr (Decoder::kScaleBytes > 0 && !Decoder::kRecordsAreChunks) {
     if (gemm.groups_per_block() > 1)
       return launch_tile<Decoder, kSmallestGroup>(arguments, context);
   }
-  launch_tile<Decoder, kBlockInputs>(arguments, context);
+  launch_tile<Decoder, Decoder::kRecordsAreChunks ? kChunkInputs : kBlockInputs>(arguments,
+                                                                                 context);
 }
 
 }  // namespace sprat::cuda::sm90a

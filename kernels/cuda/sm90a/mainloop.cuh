@@ -3,6 +3,7 @@
 
 #include "cuda/decoders/decoder.cuh"
 #include "cuda/sm90a/carry.cuh"
+#include "cuda/sm90a/deferred_output.cuh"
 #include "cuda/sm90a/operands.cuh"
 
 namespace sprat::cuda::sm90a {
@@ -27,12 +28,16 @@ class Mainloop {
 
  public:
   SPRAT_DEVICE Mainloop(const Arguments& arguments, int warp, int lane)
-      : ring_(arguments), first_stage_(arguments, warp, lane), warpgroup_(warp / 4) {}
+      : ring_(arguments, kept_address<kTile.is_small()>(arguments.shared.barriers)),
+        first_stage_(arguments, warp, lane),
+        warpgroup_(warp / 4) {}
 
-  // Adds to `sums`.
-  SPRAT_DEVICE void run(int blocks, TileSums& sums) {
+  // Adds to `sums`, and stores the last tile's output if that is waiting.
+  SPRAT_DEVICE void run(int blocks, TileSums& sums, DeferredOutput<kTile>& output) {
+    const int done = run_while_storing(blocks, sums, output);
+    blocks -= done;
     if constexpr (is_fp8(Atom::kInput)) {
-      run_with_carry(blocks, sums);
+      run_with_carry(blocks, sums, done);
     } else if constexpr (kTile.is_small()) {
       run_by_warp(blocks, sums);
     } else {
@@ -41,12 +46,33 @@ class Mainloop {
   }
 
  private:
+  // A lone batch would be overwritten while it is read, so a block has two or more.
+  static constexpr int kBatch = at_most(kTile.batch, at_most(Span, kChunkInputs) / kStep);
+
+  // Returns how many of the blocks it took, which is never all.
+  SPRAT_DEVICE int run_while_storing(int blocks, TileSums& sums, DeferredOutput<kTile>& output) {
+    constexpr int kBlocks = DeferredOutput<kTile>::kBlocks;
+    int done = 0;
+    if constexpr (DeferredOutput<kTile>::kExists) {
+      if (output.is_waiting && blocks > kBlocks) {
+        int batch = 0;
+        run_by_warpgroup<kBlocks>(done = kBlocks, sums, [&] {
+          output.store(batch++, kBlocks * kBlockInputs / (kBatch * kStep));
+        });
+      } else if (output.is_waiting) {
+        output.store(0, 1);
+      }
+      output = {};  // Frees its registers.
+    }
+    return done;
+  }
+
   // The warpgroups carry at different times, so that the tensor cores always have work.
-  SPRAT_DEVICE void run_with_carry(int blocks, TileSums& sums) {
+  SPRAT_DEVICE void run_with_carry(int blocks, TileSums& sums, int done) {
     // Where memory is the limit, carrying is free. Else each costs over half a block.
-    constexpr int kCarryBlocks = kTile.warpgroups == 1 ? 2 : 14;
+    constexpr int kCarryBlocks = kTile.warpgroups == 1 ? 2 : 8;
     Carry<kTile.tokens / 2> carries[kStrips];
-    int stretch = kCarryBlocks >> warpgroup_;
+    int stretch = max(kCarryBlocks - kCarryBlocks / 2 * warpgroup_ - done, 1);
     const bool carries_any = blocks > stretch;
 #pragma unroll 1
     while (true) {
@@ -64,11 +90,14 @@ class Mainloop {
 
   // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
   SPRAT_DEVICE void run_by_warpgroup(int blocks, TileSums& sums) {
-    // A lone batch would be overwritten while it is read, so a block has two or more.
-    constexpr int kBatch = at_most(kTile.batch, at_most(Span, kChunkInputs) / kStep);
+    run_by_warpgroup<1>(blocks, sums, [] {});
+  }
+
+  template <int Unrolled>
+  SPRAT_DEVICE void run_by_warpgroup(int blocks, TileSums& sums, auto during_each_batch) {
     int previous_stage = -1, stage = -1;
     pin_sums(sums);
-#pragma unroll 1
+#pragma unroll Unrolled
     do {
       Stage operands = first_stage_;
       Decoder decoders[kStrips];
@@ -101,6 +130,7 @@ class Mainloop {
         // Only now has the last batch of the previous stage stopped reading x.
         if (new_stage && previous_stage >= 0) release(previous_stage);
         if ((first + kBatch * kStep) % kTile.stage_inputs() == 0) ring_.advance();
+        during_each_batch();
       }
     } while (--blocks > 0);
     wait_for_multiplies<0>();

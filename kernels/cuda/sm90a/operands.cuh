@@ -22,11 +22,13 @@ class Operands {
   SPRAT_DEVICE Operands(const Arguments& arguments, int warp, int lane)
       : arguments_(&arguments), lane_(lane) {
     const int channel = warp_channel<kTile>(warp, 0);
-    codes_ = kTile.boxes() * kTile.box_bytes() +
-             channel / kFragmentChannels * kTile.chunk.fragment_bytes();
-    scales_ = arguments.shared.records + ScaleBytes * (channel + lane_channel(lane));
-    zeros_ = arguments.shared.records + Record::kZerosOffset + channel + lane_channel(lane);
-    x_row_ = lane % 8 * kBoxRowBytes + (lane / 8 ^ lane % 8) * 16;
+    constexpr auto kept = kept_address<kTile.is_small()>;
+    codes_ = kept(kTile.boxes() * kTile.box_bytes() +
+                  channel / kFragmentChannels * kTile.chunk.fragment_bytes());
+    scales_ = kept(arguments.shared.records + ScaleBytes * (channel + lane_channel(lane)));
+    zeros_ = kept(arguments.shared.records + Record::kZerosOffset + channel + lane_channel(lane));
+    x_row_ = kept(lane % 8 * kBoxRowBytes + (lane / 8 ^ lane % 8) * 16);
+    if (kTile.is_small()) lane_ = __shfl_sync(~0u, lane, lane);
   }
 
   SPRAT_DEVICE Operands of_stage(int stage) const {
@@ -41,16 +43,17 @@ class Operands {
     const int chunk = input % kTile.stage_inputs() / kChunkInputs;
     const int offset =
         stage_ + codes_ + chunk * kTile.chunk.bytes() + strip * kTile.chunk.strip_bytes();
-    load_lane_words(to, shared_memory + offset, lane_);
+    load_lane_words(to, shared_pointer(offset), lane_);
   }
 
   template <class Decoder>
   SPRAT_DEVICE void load_group(Decoder& decoder, int input, int strip) const {
     const Gemm& gemm = arguments_->gemm;
-    const uint8_t* record =
-        shared_memory + records_ + (input >> gemm.group_shift) * gemm.layout.record_bytes;
-    decoder.load_group(gemm, record + scales_ + strip * ScaleBytes * kStripChannels,
-                       record + zeros_ + strip * kStripChannels);
+    const int record = records_ + (Decoder::kRecordsAreChunks
+                                       ? input / kChunkInputs * ScaleBytes * kPanelChannels
+                                       : (input >> gemm.group_shift) * gemm.layout.record_bytes);
+    decoder.load_group(gemm, shared_pointer(record + scales_ + strip * ScaleBytes * kStripChannels),
+                       shared_pointer(record + zeros_ + strip * kStripChannels));
   }
 
   // All the tile's tokens at one step, for wgmma.
@@ -61,7 +64,7 @@ class Operands {
   // 64 bytes of eight tokens, for mma.sync. The swizzle is an exclusive or.
   SPRAT_DEVICE void load_x(uint32_t (&to)[4], int input, int first_token) const {
     const int row = (x_row_ ^ byte_of(input)) + first_token * kBoxRowBytes;
-    load_matrices(to, shared_memory + stage_ + box_of(input) + row);
+    load_matrices(to, shared_pointer(stage_ + box_of(input) + row));
   }
 
  private:

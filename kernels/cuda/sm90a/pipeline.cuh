@@ -23,13 +23,26 @@ extern __shared__ __align__(1024) uint8_t shared_memory[];
 // is free, by one more arrival on the copier's barrier.
 SPRAT_DEVICE bool copies_for_pair(int stage) { return stage % 2 == blockIdx.x % 2; }
 
+// An offset in shared memory as an address that the assembler cannot see through. Otherwise it
+// works it out again on every turn of a loop, and the smallest tiles have no other warp to hide
+// that.
+template <bool Keep>
+SPRAT_DEVICE uint32_t kept_address(uint32_t offset) {
+  const uint32_t address = shared_address(shared_memory) + offset;
+  return Keep ? __shfl_sync(~0u, address, threadIdx.x % kWarpThreads) : address;
+}
+
+SPRAT_DEVICE const uint8_t* shared_pointer(uint32_t address) {
+  return static_cast<const uint8_t*>(__cvta_shared_to_generic(address));
+}
+
 // One thread's position in the ring.
 class Ring {
  public:
   SPRAT_DEVICE explicit Ring(const Arguments& arguments)
-      : stages_(arguments.plan.stages),
-        base_(shared_address(shared_memory)),
-        barriers_(base_ + arguments.shared.barriers) {}
+      : Ring(arguments, kept_address<false>(arguments.shared.barriers)) {}
+  SPRAT_DEVICE Ring(const Arguments& arguments, uint32_t barriers)
+      : stages_(arguments.plan.stages), base_(shared_address(shared_memory)), barriers_(barriers) {}
 
   SPRAT_DEVICE uint32_t base() const { return base_; }
   SPRAT_DEVICE int stage() const { return stage_; }

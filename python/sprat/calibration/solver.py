@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from sprat.formats import sparsity
-from sprat.formats.stored import StoredWeight, WeightSpec
+from sprat.formats.stored import StoredWeight, WeightSpec, largest_size
 from sprat.formats.weights import fit_grid, store_rows
 
 # Of the mean diagonal, added to it so that inputs that were seldom seen are not leant on. The later
@@ -25,7 +25,7 @@ def calibrated_weight(
     sparse, k = spec.scheme.is_sparse, spec.in_features
     unit = 4 if sparse else 1
     weight = weight.detach().float()
-    grid = fit_grid(weight, spec)
+    grid = fit_grid(weight, spec, largest_size(weight))
     of_group = [grid.of_group(group) for group in range(spec.groups)]
 
     # The busiest inputs go first, while most is left to make up for them. Quads stay whole.

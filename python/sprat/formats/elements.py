@@ -20,6 +20,8 @@ class Element(IntEnum):
     E2M3 = 9
     E2M2 = 10
     E3M1 = 11
+    E2M1 = 12
+    E8M0 = 13  # Only for scales.
 
     @property
     def label(self) -> str:
@@ -38,12 +40,13 @@ class Element(IntEnum):
     def largest(self) -> float:
         if self.is_integral:
             return float((1 << self.bits - 1) - 1)
-        if self in TOKEN_DTYPES:  # FP8 gives its top codes to NaN and infinity.
+        if self in FP8:  # FP8 gives its top codes to NaN and infinity.
             return torch.finfo(TOKEN_DTYPES[self]).max
         exponent, mantissa = FLOAT_FIELDS[self]
         return (2 - 0.5**mantissa) * (1 << (1 << exponent - 1))
 
 
+FP8 = (Element.E4M3, Element.E5M2)
 _INTEGER_BITS = {Element.INT4: 4, Element.INT8: 8}
 # Bits of exponent and of mantissa.
 FLOAT_FIELDS = {
@@ -55,6 +58,7 @@ FLOAT_FIELDS = {
     Element.E2M3: (2, 3),
     Element.E2M2: (2, 2),
     Element.E3M1: (3, 1),
+    Element.E2M1: (2, 1),
 }
 
 FLOAT_ELEMENTS = {

@@ -7,20 +7,22 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 
 from sprat.formats.stored import CHANNEL_SCALES, WeightSpec
 
 
 @dataclass(frozen=True)
 class Grid(ABC):
-    """Weights and codes are [N, groups, inputs], and `scales` fp32 [N, groups or 1, 1]."""
+    """Weights and codes are [N, groups, inputs], and `scales` [N, groups or 1, 1]."""
 
     spec: WeightSpec
     scales: dict[str, torch.Tensor]
 
     @classmethod
     @abstractmethod
-    def fit(cls, groups: torch.Tensor, spec: WeightSpec) -> Self: ...
+    def fit(cls, groups: torch.Tensor, spec: WeightSpec, largest: torch.Tensor) -> Self:
+        """For some rows of a weight. `largest` is the greatest magnitude in the whole of it."""
 
     @abstractmethod
     def encode(self, groups: torch.Tensor) -> torch.Tensor:
@@ -38,6 +40,16 @@ class Grid(ABC):
         return replace(
             self, scales={name: t[:, min(group, t.shape[1] - 1), None] for name, t in parts}
         )
+
+
+def grouped(rows: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    """Fills a short last group with zeros, which change no kind of scale."""
+    padded = F.pad(rows, (0, -spec.in_features % spec.group_width))
+    return torch.unflatten(padded, -1, (spec.groups, spec.group_width))
+
+
+def ungrouped(groups: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    return groups.flatten(-2)[..., : spec.in_features]
 
 
 def divide(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

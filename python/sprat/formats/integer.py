@@ -16,7 +16,7 @@ _EIGHTHS, _MOST_EIGHTHS = 8, 127
 
 class IntegerGrid(Grid):
     @classmethod
-    def fit(cls, groups: torch.Tensor, spec: WeightSpec) -> Self:
+    def fit(cls, groups: torch.Tensor, spec: WeightSpec, largest: torch.Tensor) -> Self:
         if not spec.scheme.is_two_level:
             dtype = spec.scale_dtype or torch.float32
             scales, zeros = _best_grids(groups, spec, lambda scales: scales.to(dtype).float())

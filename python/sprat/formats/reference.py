@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.blocks import round_to_mx
 from sprat.formats.stored import CHANNEL_SCALES, StoredWeight
 from sprat.formats.tokens import round_tokens
 from sprat.formats.weights import unscaled_weight
@@ -23,6 +24,8 @@ def reference_linear(
     rounded_to = weight.spec.scheme.input_element
     if rounded_to and token_scales is None:
         x, token_scales = round_tokens(x, rounded_to)
+    if weight.spec.scheme.has_mx_inputs:
+        x = round_to_mx(x, weight.spec)
     with torch.autocast(x.device.type, enabled=False):
         multiply = _integer_sums if rounded_to.is_integral else F.linear
         y = multiply(x.float(), unscaled_weight(weight))

@@ -50,7 +50,10 @@ class Scheme:
         if zero_point not in row.zero_points:
             raise ValueError(f"{format} has no zero points")
         if input_element is not None and Element.NONE in row.input_elements:
-            raise ValueError(f"{format} does not round its inputs, so it takes no input_element")
+            how = (
+                "rounds inputs as it does weights" if row.mx_inputs else "does not round its inputs"
+            )
+            raise ValueError(f"{format} {how}, so it takes no input_element")
         return Scheme(
             format,
             _chosen(element, row.elements, f"element of {format}"),
@@ -78,8 +81,18 @@ class Scheme:
         return FORMATS[self.format].sparse
 
     @property
+    def block_scale(self) -> Element:
+        return FORMATS[self.format].block_scale
+
+    @property
+    def has_mx_inputs(self) -> bool:
+        return FORMATS[self.format].mx_inputs
+
+    @property
     def has_channel_scales(self) -> bool:
-        return not self.has_float_groups and self.element.bits < 16
+        return not (
+            self.has_float_groups or self.block_scale == Element.E8M0 or self.element.bits == 16
+        )
 
     @property
     def has_float_groups(self) -> bool:
@@ -89,7 +102,7 @@ class Scheme:
     @property
     def is_two_level(self) -> bool:
         """Whether groups have small integer scales, under their channel's."""
-        return self.group_size is not None and not self.has_float_groups
+        return self.group_size is not None and self.input_element.is_integral
 
 
 def _chosen(label: str | None, choices: tuple[Element, ...], option: str) -> Element:

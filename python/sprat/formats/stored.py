@@ -10,7 +10,15 @@ from typing import NamedTuple
 import torch
 
 from sprat.formats.bits import unpack_bits
-from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, SCALE_DTYPES, TOKEN_DTYPES, Element
+from sprat.formats.elements import (
+    FLOAT_DTYPES,
+    FLOAT_ELEMENTS,
+    FP8,
+    SCALE_DTYPES,
+    TOKEN_DTYPES,
+    Element,
+)
+from sprat.formats.narrow import decode_e8m0
 from sprat.formats.scheme import Scheme
 from sprat.formats.sparsity import check_positions
 from sprat.formats.table import FORMATS
@@ -50,6 +58,8 @@ class WeightSpec:
             raise ValueError(
                 f"{scheme.format} sums in 32 bits, so it takes fewer than 2^17 inputs; got {k}"
             )
+        if scheme.block_scale:
+            return WeightSpec(scheme, n, k, torch.uint8)
         if not scheme.has_float_groups:
             return WeightSpec(scheme, n, k, torch.int8 if scheme.is_two_level else None)
         if float_scales not in SCALE_DTYPES:
@@ -88,18 +98,23 @@ class WeightSpec:
         """The fields of SpratWeight in kernels/abi/sprat.h, which is how operators take a spec."""
         scheme = self.scheme
         kind = (scheme.element, scheme.input_element, scheme.is_sparse)
-        grouping = (_SCALE_ELEMENTS[self.scale_dtype], scheme.group_size or 0, scheme.zero_point)
+        scale_element = scheme.block_scale or _SCALE_ELEMENTS[self.scale_dtype]
+        grouping = (scale_element, scheme.group_size or 0, scheme.zero_point, scheme.has_mx_inputs)
         return tuple(map(int, (self.out_features, self.in_features, *kind, *grouping)))
 
     @staticmethod
     def from_fields(fields: Sequence[int]) -> WeightSpec:
-        n, k, element, input_element, sparse, scale_element, group_size, zero_point = fields
+        n, k, element, input_element, sparse, scale_element, group_size, zero_point, mx_inputs = (
+            fields
+        )
         (name,) = (
             row.name
             for row in FORMATS.values()
             if element in row.elements
             and input_element in row.input_elements
-            and sparse == row.sparse
+            and (sparse, mx_inputs) == (row.sparse, row.mx_inputs)
+            and row.block_scale
+            == (Element.NONE if scale_element in _SCALE_ELEMENTS.values() else scale_element)
         )
         scheme = Scheme(
             name, Element(element), Element(input_element), group_size or None, bool(zero_point)
@@ -155,23 +170,33 @@ class StoredWeight:
         if bits == 16:
             codes = unpack_bits(tensors[CODES].flatten(1), bits, self.spec.row_codes)
             check_magnitudes(codes.view(FLOAT_DTYPES[scheme.element]), CODES)
-        else:
-            floats = SCALES if scheme.has_float_groups else CHANNEL_SCALES
-            check_magnitudes(tensors[floats], floats)
+        if scheme.has_float_groups:
+            check_magnitudes(tensors[SCALES], SCALES)
+        if scheme.has_channel_scales:
+            check_magnitudes(tensors[CHANNEL_SCALES], CHANNEL_SCALES)
+        if scheme.block_scale == Element.E8M0:
+            check_magnitudes(decode_e8m0(tensors[SCALES].max()), SCALES)
+        if scheme.block_scale == Element.E4M3 and int(tensors[SCALES].max()) >= 0x7F:
+            raise ValueError(f"{SCALES} holds an E4M3 scale that is negative or NaN")
         if scheme.is_sparse:
             check_positions(tensors[POSITIONS], POSITIONS)
         if scheme.zero_point and int(tensors[ZEROS].max()) >= 1 << bits:
             raise ValueError(f"{ZEROS} holds values that do not fit in {bits} bits")
         if scheme.is_two_level and int(tensors[SCALES].min()) == -128:
             raise ValueError(f"{SCALES} holds -128, which would take a weight out of int8")
-        if scheme.element in (Element.E4M3, Element.E5M2):
+        if scheme.element in FP8:
             top = (tensors[CODES] & 0x7F).max().view(TOKEN_DTYPES[scheme.element])
             check_magnitudes(top.float(), CODES)
 
 
+def largest_size(values: torch.Tensor) -> torch.Tensor:
+    """In fp32, and without a temporary as large as `values`."""
+    return torch.stack(values.detach().aminmax()).abs().max().float()
+
+
 def check_magnitudes(values: torch.Tensor, name: str) -> None:
     """A weight that passes has scales that pass, since they are smaller than it."""
-    largest = float(torch.stack(values.detach().aminmax()).abs().max())
+    largest = float(largest_size(values))
     if not math.isfinite(largest):
         raise ValueError(f"{name} holds NaN or infinity")
     if largest >= SCALE_LIMIT:

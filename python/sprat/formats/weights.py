@@ -5,10 +5,19 @@ import torch.nn.functional as F
 
 from sprat.formats import sparsity
 from sprat.formats.bits import pack_bits, unpack_bits
+from sprat.formats.blocks import MxGrid, NvGrid
+from sprat.formats.elements import Element
 from sprat.formats.floats import HalfGrid, NarrowFloatGrid
-from sprat.formats.grid import Grid
+from sprat.formats.grid import Grid, grouped, ungrouped
 from sprat.formats.integer import IntegerGrid
-from sprat.formats.stored import CHANNEL_SCALES, CODES, POSITIONS, StoredWeight, WeightSpec
+from sprat.formats.stored import (
+    CHANNEL_SCALES,
+    CODES,
+    POSITIONS,
+    StoredWeight,
+    WeightSpec,
+    largest_size,
+)
 
 # Rows are rounded a slab at a time, so that the fp32 temporaries stay small.
 _SLAB_WEIGHTS = 1 << 22
@@ -22,19 +31,20 @@ def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> StoredWeight:
     stored = StoredWeight.empty(spec, weight.device)
     if weight.is_meta:
         return stored
+    largest = largest_size(weight)
     slab = max(1, _SLAB_WEIGHTS // spec.in_features)
     for first in range(0, spec.out_features, slab):
         rows, kept = weight[first : first + slab].detach().float(), None
         if spec.scheme.is_sparse:
             kept = sparsity.top_two(sparsity.quads_of(rows).abs())
             rows = sparsity.scatter_kept(sparsity.gather_kept(rows, kept), kept, spec.in_features)
-        grid = fit_grid(rows, spec)
-        store_rows(stored, first, grid, _ungrouped(grid.encode(_grouped(rows, spec)), spec), kept)
+        grid = fit_grid(rows, spec, largest)
+        store_rows(stored, first, grid, ungrouped(grid.encode(grouped(rows, spec)), spec), kept)
     return stored
 
 
-def fit_grid(rows: torch.Tensor, spec: WeightSpec) -> Grid:
-    return _grid_type(spec).fit(_grouped(rows, spec), spec)
+def fit_grid(rows: torch.Tensor, spec: WeightSpec, largest: torch.Tensor) -> Grid:
+    return _grid_type(spec).fit(grouped(rows, spec), spec, largest)
 
 
 def store_rows(
@@ -57,7 +67,7 @@ def unscaled_weight(stored: StoredWeight) -> torch.Tensor:
     positions = scales.pop(POSITIONS, None)
     grid = _grid_type(spec)(spec, {name: t.float().unsqueeze(-1) for name, t in scales.items()})
     if positions is None:
-        return _ungrouped(grid.decode(_grouped(codes, spec)), spec)
+        return ungrouped(grid.decode(grouped(codes, spec)), spec)
     width = spec.scheme.group_size // 2 if spec.scheme.group_size else spec.row_codes
     groups = F.pad(codes, (0, -spec.row_codes % width)).unflatten(1, (-1, width))
     values = grid.decode(groups).flatten(1)[:, : spec.row_codes]
@@ -71,17 +81,9 @@ def dequantize_weight(stored: StoredWeight) -> torch.Tensor:
 
 
 def _grid_type(spec: WeightSpec) -> type[Grid]:
-    element = spec.scheme.element
+    element, block_scale = spec.scheme.element, spec.scheme.block_scale
+    if block_scale:
+        return MxGrid if block_scale == Element.E8M0 else NvGrid
     return (
         IntegerGrid if element.is_integral else HalfGrid if element.bits == 16 else NarrowFloatGrid
     )
-
-
-def _grouped(rows: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
-    """Fills a short last group with zeros, which change no kind of scale."""
-    padded = F.pad(rows, (0, -spec.in_features % spec.group_width))
-    return torch.unflatten(padded, 1, (-1, spec.group_width))
-
-
-def _ungrouped(groups: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
-    return groups.flatten(1)[:, : spec.in_features]

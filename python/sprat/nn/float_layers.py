@@ -8,7 +8,7 @@ from torch import nn
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES, Element
 from sprat.formats.scheme import Scheme
 from sprat.formats.sparsity import is_two_of_four
-from sprat.formats.stored import WeightSpec, check_magnitudes
+from sprat.formats.stored import WeightSpec, check_magnitudes, largest_size
 
 
 def float_weight(module: nn.Module) -> torch.Tensor | None:
@@ -42,9 +42,10 @@ def checked_weight(
     scheme = Scheme.of(format, **options, preferred=FLOAT_ELEMENTS[half])
     spec = WeightSpec.of(scheme, weight.shape[0], weight.shape[1], half)
     if not weight.is_meta:
-        check_magnitudes(weight, "the weight")
+        largest = largest_size(weight)
+        check_magnitudes(largest, "the weight")
         if scheme.element == Element.FP16:
-            check_magnitudes(torch.stack(weight.detach().aminmax()).half(), "the weight, as fp16,")
+            check_magnitudes(largest.half(), "the weight, as fp16,")
     return weight, spec
 
 

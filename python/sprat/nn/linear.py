@@ -131,31 +131,22 @@ class Linear(nn.Module):
         return options | {"activation": self._activation} if self._activation else options
 
     def _multiply(
-        self, x: torch.Tensor, bias: torch.Tensor | None, activation: int
+        self,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        activation: int,
+        token_scales: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
+        """With `token_scales`, x is rounded already, and the result is of `dtype`."""
         packed, forced = self._buffers["_packed"], forcing.backend
-        backend = self._routes.get((forced, x.dtype))
+        backend = self._routes.get((forced, dtype or x.dtype))
+        rest = (self._fields, activation, token_scales, int(FLOAT_ELEMENTS[dtype]) if dtype else 0)
         y: torch.Tensor
         if backend is None:
-            y = operators.routed_linear(
-                x, packed, bias, self._home, self._fields, activation, None, 0, forced
-            )
+            y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
         else:
-            y = torch.ops.sprat.linear.default(x, packed, bias, backend, self._fields, activation)
-        return y
-
-    def _multiply_rounded(
-        self, values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
-    ) -> torch.Tensor:
-        bias, forced = self._parameters["bias"], forcing.backend
-        tensors = (values, self._buffers["_packed"], None if bias is None else bias.detach())
-        rest = (self._fields, self._activation_number, scales, int(FLOAT_ELEMENTS[dtype]))
-        backend = self._routes.get((forced, dtype))
-        y: torch.Tensor
-        if backend is None:
-            y = operators.routed_linear(*tensors, self._home, *rest, forced)
-        else:
-            y = torch.ops.sprat.linear.default(*tensors, backend, *rest)
+            y = torch.ops.sprat.linear.default(x, packed, bias, backend, *rest)
         return y
 
     def _hold(self, stored: StoredWeight) -> None:

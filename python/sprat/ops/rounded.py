@@ -51,4 +51,5 @@ def linear(
     check_tensor(scales, "the scales", [torch.float32], [*values.shape[:-1], 1], values.device)
     dtype = dtype or layer._dtype
     operators.check_float(dtype, "dtype")
-    return layer._multiply_rounded(values, scales, dtype)
+    bias = None if layer.bias is None else layer.bias.detach()
+    return layer._multiply(values, bias, layer._activation_number, scales, dtype)

@@ -6,13 +6,13 @@ from typing import Literal
 import torch
 
 from sprat.formats.activations import activation_number
-from sprat.formats.elements import FLOAT_ELEMENTS, TOKEN_DTYPES, Element, element_named
+from sprat.formats.elements import FLOAT_ELEMENTS, FP8, TOKEN_DTYPES, element_named
 from sprat.ops.checks import check_activations, check_tensor
 from sprat.runtime import sparse_activations
 from sprat.runtime.backends import forcing
 
-_FP8 = {element.label: int(element) for element in (Element.E4M3, Element.E5M2)}
-_FP8_DTYPES = [TOKEN_DTYPES[Element(element)] for element in _FP8.values()]
+_FP8 = {element.label: int(element) for element in FP8}
+_FP8_DTYPES = [TOKEN_DTYPES[element] for element in FP8]
 
 
 class SparseActivations:
@@ -38,7 +38,7 @@ def sparsify_activations(
 ) -> SparseActivations:
     """Keeps the largest two of every four, after relu2 if asked, and rounds each token to FP8."""
     if element not in _FP8:
-        element_named(element, tuple(map(Element, _FP8.values())), "element")
+        element_named(element, FP8, "element")
     if by not in ("magnitude", "value"):
         raise ValueError(f"by must be 'magnitude' or 'value'; got {by!r}")
     check_activations(x)

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
+from sprat.runtime.known_answers import wrong_answer
 from sprat.runtime.libraries import find_library, load_binding
 
 REFERENCE = "reference"
@@ -19,18 +21,23 @@ class NativeBackend:
     device_type: str
     package: str
     capability: tuple[int, int] | None = None  # Of the only GPUs that an add-on is for.
+    proven: bool = True  # Whether it has run on its hardware. If not, it is checked before use.
 
 
 # Fastest first. Each library decides for itself which devices and weights it takes.
 NATIVE_BACKENDS = {
     row.name: row
     for row in [
+        NativeBackend("sm100a", "cuda", "libsprat-sm100a", capability=(10, 0), proven=False),
         NativeBackend("sm90a", "cuda", "libsprat-sm90a", capability=(9, 0)),
         NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
         NativeBackend("cpu", "cpu", "libsprat"),
     ]
 }
-ALL_BACKENDS = (*NATIVE_BACKENDS, REFERENCE)
+
+
+def backend_names() -> list[str]:
+    return [*NATIVE_BACKENDS, REFERENCE]
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class BackendStatus:
 
 def backends() -> list[BackendStatus]:
     """Each back end, fastest first: whether any device here can use it, and why not."""
-    return [_status_anywhere(name) for name in ALL_BACKENDS]
+    return [_status_anywhere(name) for name in backend_names()]
 
 
 class _Forcing(threading.local):
@@ -63,8 +70,10 @@ forcing = _Forcing()
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Runs this thread's sprat layers on one back end. A layer that cannot run on it raises."""
-    if name not in ALL_BACKENDS:
-        raise ValueError(f"unknown back end {name!r}; the back ends are {', '.join(ALL_BACKENDS)}")
+    if name not in backend_names():
+        raise ValueError(
+            f"unknown back end {name!r}; the back ends are {', '.join(backend_names())}"
+        )
     status = _status_anywhere(name)
     if not status.usable:
         raise RuntimeError(f"cannot use the {name} back end: {status.detail}")
@@ -75,8 +84,33 @@ def use_backend(name: str) -> Iterator[None]:
         forcing.backend = previous
 
 
-@functools.cache
+# Why each unproven back end failed its check on a device; empty if it passed.
+_verdicts: dict[tuple[str, torch.device], str] = {}
+_checking = threading.Lock()
+
+
+def check_before_use(name: str, device: torch.device) -> str:
+    """Sets an unproven back end aside if it fails a known-answer check, and then says why."""
+    if NATIVE_BACKENDS[name].proven:
+        return ""
+    with _checking:
+        if (name, device) not in _verdicts:
+            fault = wrong_answer(name, device)
+            _verdicts[name, device] = fault and f"it was set aside, because {fault}"
+            if fault:
+                message = f"sprat: the {name} back end is set aside on {device}, because {fault}"
+                warnings.warn(f"{message}. Please report this.", RuntimeWarning, stacklevel=1)
+    return _verdicts[name, device]
+
+
 def status_on(name: str, device: torch.device) -> BackendStatus:
+    if verdict := _verdicts.get((name, device)):
+        return BackendStatus(name, False, verdict)
+    return _probe(name, device)
+
+
+@functools.cache
+def _probe(name: str, device: torch.device) -> BackendStatus:
     if name == REFERENCE:
         return BackendStatus(name, True, "plain PyTorch")
     row = NATIVE_BACKENDS[name]

@@ -7,7 +7,13 @@ import torch
 
 from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.stored import WeightSpec
-from sprat.runtime.backends import ALL_BACKENDS, NATIVE_BACKENDS, REFERENCE, status_on
+from sprat.runtime.backends import (
+    NATIVE_BACKENDS,
+    REFERENCE,
+    backend_names,
+    check_before_use,
+    status_on,
+)
 
 
 @functools.cache
@@ -19,7 +25,8 @@ def refusal(name: str, spec: WeightSpec, device: torch.device, dtype: torch.dtyp
     if name == REFERENCE:
         return ""
     element = int(FLOAT_ELEMENTS[dtype])
-    return str(torch.ops.sprat.refusal(name, spec.fields(), element, device.index or 0))
+    cause = str(torch.ops.sprat.refusal(name, spec.fields(), element, device.index or 0))
+    return cause or check_before_use(name, device)
 
 
 def best_backend(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str:
@@ -30,7 +37,7 @@ def best_backend(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> 
 def home_backend(spec: WeightSpec, device: torch.device) -> str:
     """The one whose layout the weight is kept in: the fastest that takes it for any input type."""
     best = {best_backend(spec, device, dtype) for dtype in FLOAT_ELEMENTS}
-    return next(name for name in ALL_BACKENDS if name in best)
+    return next(name for name in backend_names() if name in best)
 
 
 def same_layout(first: str, second: str) -> bool:
@@ -87,7 +94,7 @@ def explain_choice(
     passed_over = f"{chosen} is {'forced' if forced else 'faster'}"
     others = {
         name: refusal(name, spec, device, dtype) or passed_over
-        for name in ALL_BACKENDS
+        for name in backend_names()
         if name != chosen
     }
     return Explanation(chosen, status_on(chosen, device).detail, others)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS
-from sprat.formats.elements import FLOAT_ELEMENTS, TOKEN_DTYPES, Element
+from sprat.formats.elements import FLOAT_ELEMENTS, FP8, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.stored import WeightSpec
@@ -18,7 +18,7 @@ from sprat.runtime.backends import REFERENCE
 from sprat.runtime.operators import backend_for, define
 from sprat.runtime.packing import pack, packed_bytes, unpack
 
-_FP8_ELEMENTS = {TOKEN_DTYPES[element]: element for element in (Element.E4M3, Element.E5M2)}
+_FP8_ELEMENTS = {TOKEN_DTYPES[element]: element for element in FP8}
 
 
 def _spec(m: int, k: int, element: int, weight_element: int) -> WeightSpec:
