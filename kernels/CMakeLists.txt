@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(sprat LANGUAGES CXX)
 
 set(SPRAT_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO if nvcc is found")
+option(SPRAT_ROCM "Build the back end for AMD GPUs" OFF)
 option(SPRAT_STAND_INS "Build the back ends that stand in for missing hardware in tests" OFF)
 set(SPRAT_LIBRARY_DIR lib/sprat CACHE STRING "Where the libraries go, under the install prefix")
 
@@ -18,8 +19,9 @@ include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 # A back end is libsprat_<name>.so. It exports one symbol and never sees torch.
-function(sprat_add_backend name)
+function(sprat_add_backend name architectures)
   add_library(sprat_${name} MODULE ${ARGN})
+  target_compile_definitions(sprat_${name} PRIVATE SPRAT_ARCHITECTURES="${architectures}")
   target_link_options(sprat_${name} PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/abi/exports.map LINKER:--no-undefined)
   install(TARGETS sprat_${name} DESTINATION ${SPRAT_LIBRARY_DIR} COMPONENT ${name})
@@ -39,6 +41,10 @@ endif()
 if(SPRAT_CUDA)
   enable_language(CUDA)
   add_subdirectory(cuda)
+endif()
+
+if(SPRAT_ROCM)
+  add_subdirectory(rocm)
 endif()
 
 if(SPRAT_STAND_INS)

@@ -1,4 +1,5 @@
 import contextlib
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -10,9 +11,10 @@ from sprat.runtime.backends import NATIVE_BACKENDS, NativeBackend
 from support import as_fastest, scheme_id, schemes_of
 
 # These run the code of a back end whose hardware is missing. See tests/stand_ins.
+EMULATED = [f"rocm_{name}_emulated" for name in ("gfx90a", "gfx942", "gfx950")]
 STAND_INS = {
     name: NativeBackend(name, device_type, "the SPRAT_STAND_INS option", proven=False)
-    for name, device_type in [("sm100a_stand_in", "cuda")]
+    for name, device_type in {"sm100a_stand_in": "cuda", **dict.fromkeys(EMULATED, "cpu")}.items()
 }
 TESTED = NATIVE_BACKENDS | STAND_INS
 LEFT_TO_THE_CORE = "sm100a leaves other formats to the core"
@@ -34,6 +36,20 @@ class Target:
     backend: str
     device: torch.device
     dtype: torch.dtype
+
+    @property
+    def is_emulated(self):
+        return self.backend in EMULATED
+
+    @property
+    def flushes_subnormals(self):
+        """gfx90a's multipliers take them as zero."""
+        if self.backend == "rocm":
+            return "gfx90a" in torch.cuda.get_device_properties(self.device).gcnArchName
+        return "gfx90a" in self.backend
+
+    def size(self, usual, emulated):
+        return emulated if self.is_emulated else usual
 
 
 def pytest_generate_tests(metafunc):
@@ -61,6 +77,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("scheme", schemes, ids=scheme_id)
 
 
+def format_of(item):
+    parameters = item.callspec.params
+    return parameters["scheme"].format if "scheme" in parameters else parameters.get("format")
+
+
+def pytest_collection_modifyitems(items):
+    """gfx950 runs the code of gfx942, but for FP8."""
+
+    def repeats_gfx942(item):
+        return "[rocm_gfx950" in item.name and not re.search("[-_]fp8|e4m3|e5m2", item.name)
+
+    items[:] = [item for item in items if not repeats_gfx942(item)]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     try:
@@ -77,10 +107,10 @@ def pytest_runtest_call(item):
 
 def forced_target(request):
     name, dtype = request.param
-    parameters = request.node.callspec.params
-    format = parameters["scheme"].format if "scheme" in parameters else parameters.get("format")
-    if name.startswith("sm100a") and format not in (None, "mxfp8", "mxfp4"):
+    if name.startswith("sm100a") and format_of(request.node) not in (None, "mxfp8", "mxfp4"):
         pytest.skip(LEFT_TO_THE_CORE)
+    if name in EMULATED and request.node.get_closest_marker("native"):
+        pytest.skip("too slow, or of no meaning, on an emulator")
     with as_fastest(STAND_INS[name]) if name in STAND_INS else contextlib.nullcontext():
         target = usable_target(name, dtype, named=bool(request.config.getoption("backend")))
         with sprat.use_backend(name):

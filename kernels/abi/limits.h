@@ -14,6 +14,11 @@ inline void check_gpu_limits(const SpratWeight& weight, int element) {
           "it takes at most 2^30 inputs and outputs");
 }
 
+inline void check_gpu_rounding(const SpratRounding& job) {
+  require(job.x_element != SPRAT_FP32, "it takes float16 and bfloat16 inputs, not float32");
+  require(job.k <= kLargestDimension, "it takes at most 2^30 inputs");
+}
+
 inline void check_gpu_tokens(int64_t tokens) {
   require(tokens <= kLargestDimension, "a call takes at most 2^30 tokens");
 }

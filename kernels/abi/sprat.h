@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 4
+#define SPRAT_ABI_VERSION 5
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
 enum SpratElement {
@@ -117,6 +117,7 @@ typedef const char* SpratError;
 typedef struct SpratBackend {
   uint32_t abi_version;  // First in every version.
   int32_t device_type;
+  const char* architectures;  // What it holds code for, such as "sm_80 compute_80" or "gfx942".
   const char* layout;  // Back ends that name the same layout read each other's packed weights.
 
   // Fails if the back end cannot run on this device; else names the code that would run.

@@ -25,10 +25,11 @@ SpratError guarded(Call&& call) noexcept {
 }
 
 template <class Backend>
-constexpr SpratBackend table_of() {
+constexpr SpratBackend table_of(const char* architectures) {
   return {
       SPRAT_ABI_VERSION,
       Backend::kDeviceType,
+      architectures,
       Backend::kLayout,
       [](int32_t device, const char** kernel) {
         return guarded([&] {
@@ -67,6 +68,6 @@ constexpr SpratBackend table_of() {
 
 #define SPRAT_EXPORT_BACKEND(Backend)                                                     \
   extern "C" __attribute__((visibility("default"))) const SpratBackend* sprat_backend() { \
-    static const SpratBackend table = sprat::table_of<Backend>();                         \
+    static const SpratBackend table = sprat::table_of<Backend>(SPRAT_ARCHITECTURES);      \
     return &table;                                                                        \
   }

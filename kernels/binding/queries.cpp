@@ -13,6 +13,8 @@ std::string load(std::string name, std::string path) { return load_backend(name,
 
 std::string layout(std::string name) { return loaded_backend(name).layout; }
 
+std::string architectures(std::string name) { return loaded_backend(name).architectures; }
+
 std::tuple<bool, std::string> probe(std::string name, int64_t device) {
   const char* kernel = nullptr;
   const SpratError error = loaded_backend(name).probe(device, &kernel);
@@ -34,6 +36,7 @@ int64_t packed_bytes(std::string name, Fields fields) {
 STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def("load(str backend, str path) -> str");
   library.def("layout(str backend) -> str");
+  library.def("architectures(str backend) -> str");
   library.def("probe(str backend, int device) -> (bool, str)");
   library.def("refusal(str backend, int[] spec, int element, int device) -> str");
   library.def("packed_bytes(str backend, int[] spec) -> int");
@@ -42,6 +45,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
 STABLE_TORCH_LIBRARY_IMPL(sprat, CompositeExplicitAutograd, library) {
   library.impl("load", TORCH_BOX(&load));
   library.impl("layout", TORCH_BOX(&layout));
+  library.impl("architectures", TORCH_BOX(&architectures));
   library.impl("probe", TORCH_BOX(&probe));
   library.impl("refusal", TORCH_BOX(&refusal));
   library.impl("packed_bytes", TORCH_BOX(&packed_bytes));

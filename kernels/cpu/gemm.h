@@ -2,22 +2,23 @@
 // through all of K, one run of inputs at a time.
 #pragma once
 
-#include "cpu/decoders.h"
 #include "cpu/output.h"
 #include "cpu/parallel.h"
 #include "cpu/paths.h"
+#include "cpu/rows.h"
 #include "cpu/tiles.h"
 
 namespace sprat::cpu {
 
-template <class Decoder>
+template <class Decoder, bool Sparse>
 class StripGemm {
-  using Isa = typename Decoder::Isa;
+  using Isa = typename Decoder::Lanes;
+  using Row = cpu::Row<typename Isa::Words, Decoder::kBits, Sparse>;
   using Sums = StripSums<Isa>;
   using Operand = typename Isa::Operand;
 
   static constexpr int kStripVectors = Sums::kStripVectors, kTileVectors = Sums::kTileVectors;
-  static constexpr int kRowBytes = Decoder::Row::kShape.bytes();
+  static constexpr int kRowBytes = Row::kShape.bytes();
   // Up to this many tokens, weights are decoded in registers as they are used. For more, a run is
   // decoded once into a panel.
   static constexpr int kDirectTokens = Isa::kMatrixTokens ? 2 : 4;
@@ -32,7 +33,7 @@ class StripGemm {
     template <int Vectors>
     SPRAT_INLINE auto weights(int row, int vector) const {
       prefetch_row(codes + row * kRowBytes, vector, Vectors);
-      typename Decoder::Row rows[Vectors];
+      Row rows[Vectors];
       const Decoder* its = decoders + vector;
       SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) {
         rows[v].load(codes + row * kRowBytes, (vector + v) * Isa::kLanes, its[v].zero_code());
@@ -109,7 +110,8 @@ class StripGemm {
       __builtin_memcpy(sums_.scales, scales, sizeof scales);
     }
     for (int vector = 0; vector < kStripVectors; ++vector) {
-      run.decoders[vector].load_group(problem_.weight, record, vector * Isa::kLanes);
+      run.decoders[vector].load_group(problem_.weight,
+                                      Group<typename Isa::Words>{record, vector * Isa::kLanes});
     }
   }
 
@@ -180,9 +182,9 @@ class StripGemm {
   Sums sums_;
 };
 
-template <class Decoder>
+template <class Decoder, bool Sparse = false>
 void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  auto* staged = static_cast<typename Decoder::Isa::Input*>(workspace);
+  auto* staged = static_cast<typename Decoder::Lanes::Input*>(workspace);
   const int64_t k = problem.weight.k;
   int32_t input_sums[kBatchTokens];
   for (int64_t first = 0; first < problem.m; first += kBatchTokens) {
@@ -193,24 +195,33 @@ void gemm(const SpratProblem& problem, void* workspace, const SpratContext& cont
     });
     parallel_each(context, Layout(problem.weight).strips, k * tokens * kStripChannels,
                   [&](int64_t strip) {
-                    StripGemm<Decoder> loop(problem, tokens);
+                    StripGemm<Decoder, Sparse> loop(problem, tokens);
                     loop.multiply(strip, staged);
                     loop.store(strip, first, input_sums);
                   });
   }
 }
 
+// Each set of traits looks these up in its own way.
+template <class Isa>
+struct E2m1Floats : DecoderBase<Isa, 4> {
+  static constexpr float kInputFactor = Isa::kE2m1InputFactor;
+
+  SPRAT_INLINE auto operand(const auto& row, int step) const {
+    return Isa::e2m1_operand(row.word(0), step);
+  }
+};
+
 template <class Isa, bool Sparse>
 Gemm* gemm_of_element(int element) {
-  if (element == SPRAT_INT4) return gemm<Differences<Isa, 4, Sparse>>;
-  if (element == SPRAT_INT8) return gemm<Differences<Isa, 8, Sparse>>;
-  if (is_fp8(element)) return gemm<NarrowFloats<Isa, 8, Sparse>>;
+  if (element == SPRAT_INT4) return gemm<Differences<Isa, 4>, Sparse>;
+  if (element == SPRAT_INT8) return gemm<Differences<Isa, 8>, Sparse>;
+  if (is_fp8(element)) return gemm<NarrowFloats<Isa, 8>, Sparse>;
   if constexpr (Sparse) {
-    return element == SPRAT_BF16 ? gemm<SparseBf16<Isa>> : gemm<NarrowFloats<Isa, 16, true>>;
+    return element == SPRAT_BF16 ? gemm<Bf16Floats<Isa>, true> : gemm<NarrowFloats<Isa, 16>, true>;
   } else {
     if (element == SPRAT_E2M1) return gemm<E2m1Floats<Isa>>;
-    return bits_of(element) == 5 ? gemm<NarrowFloats<Isa, 5, false>>
-                                 : gemm<NarrowFloats<Isa, 6, false>>;
+    return bits_of(element) == 5 ? gemm<NarrowFloats<Isa, 5>> : gemm<NarrowFloats<Isa, 6>>;
   }
 }
 
@@ -224,10 +235,10 @@ void gemm_of_floats(const SpratProblem& problem, void* workspace, const SpratCon
 template <class Isa>
 void gemm_of_integers(const SpratProblem& problem, void* workspace, const SpratContext& context) {
   const SpratWeight& weight = problem.weight;
-  Gemm* const chosen = weight.sparse                  ? gemm<Bytes<Isa, 8, true>>
-                       : weight.element == SPRAT_INT8 ? gemm<Bytes<Isa, 8, false>>
+  Gemm* const chosen = weight.sparse                  ? gemm<Bytes<Isa, 8>, true>
+                       : weight.element == SPRAT_INT8 ? gemm<Bytes<Isa, 8>>
                        : weight.scale_element         ? gemm<TwoLevelBytes<Isa>>
-                                                      : gemm<Bytes<Isa, 4, false>>;
+                                                      : gemm<Bytes<Isa, 4>>;
   chosen(problem, workspace, context);
 }
 

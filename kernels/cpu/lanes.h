@@ -7,18 +7,6 @@
 
 namespace sprat::cpu {
 
-template <class Scalar, int Lanes>
-struct VectorOf {
-  typedef Scalar type __attribute__((vector_size(Lanes * sizeof(Scalar))));
-};
-
-template <class Vector>
-SPRAT_INLINE Vector load_vector(const void* from) {
-  Vector vector;
-  __builtin_memcpy(&vector, from, sizeof vector);
-  return vector;
-}
-
 // Left to itself, GCC regroups an unrolled tile by accumulator and runs out of registers.
 template <class Vector>
 SPRAT_INLINE void keep_in_order([[maybe_unused]] Vector& vector) {
@@ -65,6 +53,10 @@ struct FloatLanes : Vectors<Lanes, Registers> {
     return sums + weights * *x;
   }
 
+  SPRAT_INLINE static Sums widen(Words word, FloatFields fields) {
+    return narrow_to_float<Sums>(word, fields);
+  }
+
   // int4 weights have a decoder in each set of traits, since there it is what limits few tokens.
   static constexpr float kInt4InputFactor = 1;
 
@@ -78,7 +70,7 @@ struct FloatLanes : Vectors<Lanes, Registers> {
   static constexpr float kE2m1InputFactor = 1;
 
   SPRAT_INLINE static Operand e2m1_operand(Words words, int step) {
-    return narrow_to_float<Sums>(words << (28 - nibble_bit(step, false)), fields_of(SPRAT_E2M1));
+    return widen(words << (28 - nibble_bit(step, false)), fields_of(SPRAT_E2M1));
   }
 };
 

@@ -21,16 +21,6 @@ void ask_for_huge_pages(void* memory, int64_t bytes) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
-template <bool Pack, bool IntegerInputs>
-uint32_t deal_nibbles(uint32_t word) {
-  uint32_t dealt = 0;
-  for (int input = 0; input < kRowInputs; ++input) {
-    const int stored = 4 * input, packed = nibble_bit(input, IntegerInputs);
-    dealt |= (word >> (Pack ? stored : packed) & 15) << (Pack ? packed : stored);
-  }
-  return dealt;
-}
-
 // Copies from the stored form to the packed one if packing, or else back.
 template <bool Pack>
 SPRAT_INLINE void copy(void* stored, void* packed, int64_t bytes) {
@@ -62,8 +52,9 @@ void convert_codes(const SpratWeight& weight, const SpratStored& stored, uint8_t
     };
     Pack ? copy_stored() : copy_packed();
     if constexpr (kRow.bits == 4 && !kRow.sparse) {
-      stream[0] = weight.input_element ? deal_nibbles<Pack, true>(stream[0])
-                                       : deal_nibbles<Pack, false>(stream[0]);
+      // Each order is compiled apart, with constant shifts.
+      stream[0] = weight.input_element ? deal_nibbles<Pack>(stream[0], true)
+                                       : deal_nibbles<Pack>(stream[0], false);
     }
     Pack ? copy_packed() : copy_stored();
     if constexpr (kRow.sparse) {
@@ -95,11 +86,7 @@ void convert(const SpratWeight& weight, const SpratStored& stored, uint8_t* pack
     convert_row(weight, stored, packed, channel);
     for (int64_t group = 0; group < layout.groups; ++group) {
       uint8_t* record = packed + layout.record_offset(channel / kStripChannels, group);
-      if constexpr (Pack) {
-        Record::pack(weight, stored, channel, group, record);
-      } else {
-        Record::unpack(weight, record, channel, group, stored);
-      }
+      Record::convert<Pack>(weight, stored, channel, group, record);
     }
   });
   if (!has_channel_scales(weight)) return;

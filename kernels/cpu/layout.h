@@ -5,12 +5,11 @@
 // group records of all strips follow the codes of all strips, and the channel scales come last.
 #pragma once
 
-#include "numeric/stored.h"
+#include "numeric/decoders.h"
 
 namespace sprat::cpu {
 
 constexpr int kStripChannels = 64;
-constexpr int kRowInputs = 8;
 using Record = GroupRecord<kStripChannels>;
 
 // A row is planes of 4, 2 or 1 bytes a channel, so that each is one load.
@@ -24,12 +23,6 @@ struct RowShape {
   SPRAT_INLINE constexpr int plane_width(int byte) const { return at_most(code_bytes() - byte, 4); }
   SPRAT_INLINE constexpr int positions_offset() const { return code_bytes() * kStripChannels; }
 };
-
-// Codes are a little-endian stream of bits, as stored, except that eight four-bit ones are dealt so
-// that one mask yields neighbours: two in 16-bit lanes, or four in bytes for integer inputs.
-SPRAT_INLINE constexpr int nibble_bit(int input, bool integer_inputs) {
-  return integer_inputs ? input % 4 * 8 + input / 4 * 4 : input % 2 * 16 + input / 2 * 4;
-}
 
 struct Layout {
   int64_t strips, rows, row_bytes, groups, record_bytes, channel_scale_bytes;

@@ -75,4 +75,16 @@ struct SparseRow {
 template <class Words, int Bits, bool Sparse>
 using Row = std::conditional_t<Sparse, SparseRow<Words, Bits>, DenseRow<Words, Bits>>;
 
+// One vector of channels' part of a group's record.
+template <class Words>
+struct Group {
+  const uint8_t* record;
+  int channel;
+
+  SPRAT_INLINE Words zeros() const {
+    return load_widened<Words, uint8_t>(record + Record::kZerosOffset, channel);
+  }
+  SPRAT_INLINE Words scales() const { return load_widened<Words, int8_t>(record, channel); }
+};
+
 }  // namespace sprat::cpu

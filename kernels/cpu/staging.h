@@ -18,22 +18,11 @@ SPRAT_INLINE int64_t staging_bytes(const SpratProblem& problem) {
          round_up(problem.weight.k, kBlockInputs) * sizeof(float);
 }
 
-SPRAT_INLINE void round_to_mx(float (&values)[kBlockInputs], int element) {
-  for (float* first = values; first < values + kBlockInputs; first += kMxBlock) {
-    int32_t largest = 0;
-    for (int i = 0; i < kMxBlock; ++i) {
-      largest = at_least(largest, bits_as<int32_t>(first[i]) & 0x7fffffff);
-    }
-    const MxBlock block(largest, element);
-    for (int i = 0; i < kMxBlock; ++i) first[i] = block.rounded(first[i]);
-  }
-}
-
 // Returns the sum of the token's inputs, if they are integers.
 template <class Decoder>
-int32_t stage_token(const SpratProblem& problem, int64_t token, typename Decoder::Isa::Input* to,
+int32_t stage_token(const SpratProblem& problem, int64_t token, typename Decoder::Lanes::Input* to,
                     int64_t block_stride) {
-  using Isa = typename Decoder::Isa;
+  using Isa = typename Decoder::Lanes;
   const int element = problem.element, rounded = problem.weight.input_element;
   const FloatFields fields = fields_of(rounded);
   const void* x = problem.x;
@@ -52,7 +41,9 @@ int32_t stage_token(const SpratProblem& problem, int64_t token, typename Decoder
     } else {
       float values[kBlockInputs] = {};
       for (int i = 0; i < inputs; ++i) values[i] = load_float(x, element, first + i);
-      if (problem.weight.mx_inputs) round_to_mx(values, problem.weight.element);
+      for (int i = 0; problem.weight.mx_inputs && i < inputs; i += kMxBlock) {
+        round_mx_block(values + i, problem.weight.element);
+      }
       for (int i = 0; i < inputs; ++i) to[i] = Isa::stage(values[i] * Decoder::kInputFactor);
     }
     for (int i = inputs; i < kBlockInputs; ++i) to[Isa::slot(i)] = 0;

@@ -13,7 +13,11 @@ set(SPRAT_SM100A AUTO CACHE STRING "Build the Blackwell add-on: ON, OFF, or AUTO
 set(parts 12)
 
 function(sprat_add_cuda_backend name architectures)
-  sprat_add_backend(${name} ${PROJECT_SOURCE_DIR}/cuda/common/device.cu ${ARGN})
+  list(TRANSFORM architectures REPLACE "^([0-9a-z]+)$" "sm_\\1 compute_\\1" OUTPUT_VARIABLE names)
+  list(TRANSFORM names REPLACE "^(.*)-real$" "sm_\\1")
+  list(TRANSFORM names REPLACE "^(.*)-virtual$" "compute_\\1")
+  list(JOIN names " " names)
+  sprat_add_backend(${name} "${names}" ${PROJECT_SOURCE_DIR}/cuda/common/device.cu ${ARGN})
   # Packed, the kernels are a tenth of the size. The driver unpacks a part when it is first used.
   target_compile_options(sprat_${name} PRIVATE -Xfatbin=-compress-all)
   set_target_properties(sprat_${name} PROPERTIES

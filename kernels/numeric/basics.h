@@ -7,11 +7,13 @@
 // AVX-512 copy must never be the one that the linker keeps.
 #ifdef __CUDACC__
 #define SPRAT_INLINE __host__ __device__ __forceinline__
+#elif defined(__HIP__)
+#define SPRAT_INLINE inline __attribute__((host, device, always_inline))
 #else
 #define SPRAT_INLINE inline __attribute__((always_inline))
 #endif
 
-#if defined(__CUDA_ARCH__)
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define SPRAT_UNROLL_ON_GPU _Pragma("unroll")
 #else
 #define SPRAT_UNROLL_ON_GPU

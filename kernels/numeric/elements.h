@@ -79,6 +79,14 @@ SPRAT_INLINE Floats narrow_to_float(Words word, FloatFields fields) {
   return bits_as<Floats>(magnitude | (word & 0x80000000));
 }
 
+// The same in half the instructions, for a processor that is not slowed by subnormals.
+template <class Floats, class Ints, class Words>
+SPRAT_INLINE Floats narrow_through_subnormals(Words word, FloatFields fields) {
+  const uint32_t mask = ((1u << (fields.exponent + fields.mantissa)) - 1) << (23 - fields.mantissa);
+  const Words placed = Words(Ints(word) >> (8 - fields.exponent)) & (0x80000000 | mask);
+  return bits_as<Floats>(placed) * bits_as<float>(uint32_t(254 - fields.bias()) << 23);
+}
+
 // To nearest, ties to even, in the low byte. Floats next to the constant are whole numbers. The
 // addition must not be fused with a multiply before it, as the reference rounds twice.
 SPRAT_INLINE uint32_t float_to_int8(float value) {

@@ -1,4 +1,4 @@
-// Conversions between fp32 and the 16-bit floats, without any instruction-set extension.
+// Conversions between fp32 and the 16-bit floats, which need no instruction-set extension.
 #pragma once
 
 #include "abi/sprat.h"
@@ -15,6 +15,9 @@ SPRAT_INLINE uint16_t float_to_bf16(float value) {
 }
 
 SPRAT_INLINE float fp16_to_float(uint16_t bits) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return bits_as<_Float16>(bits);
+#endif
   const uint32_t magnitude = bits & 0x7fff;
   const uint32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
   const uint32_t normal = (magnitude << 13) + (rebias << 23);
@@ -23,6 +26,9 @@ SPRAT_INLINE float fp16_to_float(uint16_t bits) {
 }
 
 SPRAT_INLINE uint16_t float_to_fp16(float value) {
+#ifdef __HIP_DEVICE_COMPILE__
+  return bits_as<uint16_t>(_Float16(value));
+#endif
   const uint32_t sign = bits_as<uint32_t>(value) >> 16 & 0x8000;
   const uint32_t magnitude = bits_as<uint32_t>(value) & 0x7fffffff;
   if (value != value) return 0x7e00;
@@ -34,18 +40,24 @@ SPRAT_INLINE uint16_t float_to_fp16(float value) {
   return sign | at_most(rounded >> 13, 0x7c00u);
 }
 
+SPRAT_INLINE float half_to_float(uint16_t bits, int element) {
+  return element == SPRAT_BF16 ? bf16_to_float(bits) : fp16_to_float(bits);
+}
+
+SPRAT_INLINE uint16_t float_to_half(float value, int element) {
+  return element == SPRAT_BF16 ? float_to_bf16(value) : float_to_fp16(value);
+}
+
 SPRAT_INLINE float load_float(const void* array, int element, int64_t index) {
   if (element == SPRAT_FP32) return static_cast<const float*>(array)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(array)[index];
-  return element == SPRAT_BF16 ? bf16_to_float(bits) : fp16_to_float(bits);
+  return half_to_float(static_cast<const uint16_t*>(array)[index], element);
 }
 
 SPRAT_INLINE void store_float(void* array, int element, int64_t index, float value) {
   if (element == SPRAT_FP32) {
     static_cast<float*>(array)[index] = value;
   } else {
-    static_cast<uint16_t*>(array)[index] =
-        element == SPRAT_BF16 ? float_to_bf16(value) : float_to_fp16(value);
+    static_cast<uint16_t*>(array)[index] = float_to_half(value, element);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "abi/sprat.h"
 #include "numeric/epilogue.h"
+#include "numeric/token_scale.h"
 
 namespace sprat {
 
@@ -46,6 +47,37 @@ struct KeptPair {
                                   << 2;
     largest = finite ? at_least(size(first), size(second)) : any;
   }
+};
+
+// Eight inputs of a token. Those past the end of the token, or past the last token, are zeros.
+class KeptRow {
+ public:
+  SPRAT_INLINE KeptRow(const SpratPruning& job, int64_t token, int64_t row)
+      : low_(prune(job, token, 8 * row)), high_(prune(job, token, 8 * row + 4)) {}
+
+  SPRAT_INLINE uint32_t largest() const { return at_least(low_.largest, high_.largest); }
+  SPRAT_INLINE uint8_t positions() const { return low_.positions | high_.positions << 4; }
+
+  SPRAT_INLINE uint32_t codes(const TokenScale& scale, int element) const {
+    const auto pair = [&](const KeptPair& kept) {
+      return uint32_t(scale.code(kept.first, element) | scale.code(kept.second, element) << 8);
+    };
+    return pair(low_) | pair(high_) << 16;
+  }
+
+ private:
+  SPRAT_INLINE static KeptPair prune(const SpratPruning& job, int64_t token, int64_t first) {
+    const SpratRounding& tokens = job.rounding;
+    float quad[4];
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
+      const bool real = token < tokens.m && first + at < tokens.k;
+      quad[at] =
+          real ? load_float(tokens.x, tokens.x_element, token * tokens.x_stride + first + at) : 0;
+    }
+    return {job, quad};
+  }
+
+  KeptPair low_, high_;
 };
 
 // Pruned activations take a weight's place in the multiply, since only that can be sparse.

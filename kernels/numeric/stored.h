@@ -69,6 +69,16 @@ SPRAT_INLINE int64_t position_row_bytes(const SpratWeight& weight) {
   return weight.sparse ? ceil_div(weight.k, 8) : 0;
 }
 
+// From a stored array to a packed value, or else back. If it is not `real`, it is padding.
+template <bool Pack, class Value>
+SPRAT_INLINE void convert_value(Value& packed, Value* stored, int64_t index, bool real) {
+  if constexpr (Pack) {
+    packed = real ? stored[index] : 0;
+  } else if (real) {
+    stored[index] = packed;
+  }
+}
+
 // One group's scales for `Channels` channels, then their zero points if there are any.
 template <int Channels>
 struct GroupRecord {
@@ -79,33 +89,27 @@ struct GroupRecord {
     return (bits_of(weight.scale_element) / 8 + weight.zero_point) * Channels;
   }
 
-  // Padding gets a scale whose bits are zero.
-  SPRAT_INLINE static void pack(const SpratWeight& weight, const SpratStored& from, int64_t channel,
-                                int64_t group, uint8_t* record) {
-    const bool real = channel < weight.n && group < group_count(weight, weight.k);
-    for_each_byte(weight, from, channel, group, [&](int at, void* array, int64_t index) {
-      record[at] = real ? static_cast<uint8_t*>(array)[index] : 0;
-    });
-  }
-
-  SPRAT_INLINE static void unpack(const SpratWeight& weight, const uint8_t* record, int64_t channel,
-                                  int64_t group, const SpratStored& to) {
-    for_each_byte(weight, to, channel, group, [&](int at, void* array, int64_t index) {
-      static_cast<uint8_t*>(array)[index] = record[at];
-    });
-  }
-
- private:
-  template <class Visit>
-  SPRAT_INLINE static void for_each_byte(const SpratWeight& weight, const SpratStored& stored,
-                                         int64_t channel, int64_t group, Visit visit) {
-    const int64_t index = channel * group_count(weight, weight.k) + group;
+  // One channel's part, either way. Padding is packed as a scale whose bits are zero.
+  template <bool Pack>
+  SPRAT_INLINE static void convert(const SpratWeight& weight, const SpratStored& stored,
+                                   int64_t channel, int64_t group, uint8_t* record) {
+    const int64_t groups = group_count(weight, weight.k), index = channel * groups + group;
+    const auto copy = [&](uint8_t& packed, void* array, int64_t at) {
+      convert_value<Pack>(packed, static_cast<uint8_t*>(array), at,
+                          channel < weight.n && group < groups);
+    };
     const int slot = channel % Channels, size = bits_of(weight.scale_element) / 8;
-    for (int byte = 0; byte < size; ++byte) {
-      visit(slot * size + byte, stored.scales, index * size + byte);
-    }
-    if (weight.zero_point) visit(kZerosOffset + slot, stored.zeros, index);
+    for (int byte = 0; byte < size; ++byte)
+      copy(record[slot * size + byte], stored.scales, index * size + byte);
+    if (weight.zero_point) copy(record[kZerosOffset + slot], stored.zeros, index);
   }
 };
+
+template <bool Pack>
+SPRAT_INLINE void convert_channel_scale(const SpratWeight& weight, const SpratStored& stored,
+                                        int64_t channel, void* packed_scales) {
+  convert_value<Pack>(static_cast<float*>(packed_scales)[channel],
+                      static_cast<float*>(stored.channel_scales), channel, channel < weight.n);
+}
 
 }  // namespace sprat

@@ -18,6 +18,13 @@ struct TokenScale {
   }
 
   SPRAT_INLINE bool is_finite() const { return scale == scale; }
+
+  // The multiply must not be fused with the rounding.
+  SPRAT_INLINE uint8_t code(float value, int element) const {
+    if (!is_finite()) return 0;
+    if (is_integer(element)) return float_to_int8(value * inverse);
+    return float_to_narrow(value * inverse, fields_of(element));
+  }
 };
 
 }  // namespace sprat

@@ -38,7 +38,7 @@ def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme)
         identity = torch.eye(k, dtype=target.dtype)
     case = Case.of(stored, target.dtype)
     expected = case.expected(identity)
-    for tokens in (k, 32, 2):
+    for tokens in target.size((k, 32, 2), emulated=(k,)):
         found = torch.cat([case.layer(rows) for rows in identity.split(tokens)])
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -54,7 +54,7 @@ def test_every_activation_code(target, element):
     stored = quantize_weight(torch.eye(64, device=target.device), WeightSpec.of(scheme, 64, 64))
     layer = sprat.Linear(stored, None, target.dtype)
     scales = torch.full((len(values), 1), 0.5, device=target.device)
-    for tokens in (len(values), 2):
+    for tokens in (len(values), target.size(2, emulated=16)):
         parts = zip(values.split(tokens), scales.split(tokens), strict=True)
         inputs = (sprat.ops.QuantizedActivations(*part, element.label) for part in parts)
         found = torch.cat([sprat.ops.linear(x, layer) for x in inputs])

@@ -17,7 +17,9 @@ def assert_rounded_once(y, exact):
 
 @each_activation
 def test_after_the_scales_and_the_bias_and_before_rounding(target, format, activation):
-    for n, k, m in [(37, 2048, 3), (256, 128, 70), (130, 1024, 300)]:
+    for n, k, m in target.size(
+        [(37, 2048, 3), (256, 128, 70), (130, 1024, 300)], emulated=[(37, 512, 3), (40, 128, 35)]
+    ):
         case = make_case(target, format, n, k, activation=activation, exact=True)
         x = integer_input(target, m, k)
         # In fp64, because torch's own fp32 gelu is coarser than ours on some processors.

@@ -9,7 +9,7 @@ import sprat
 from sprat.formats.scheme import Scheme
 from support import integer_input, make_case, rows_of
 
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.large, pytest.mark.native]
 
 
 @pytest.mark.parametrize(("n", "k"), [(6144, 4096), (37888, 3584), (4096, 14336)])

@@ -29,8 +29,8 @@ FP8_ONE_SIGN = 2.0**-6
 @pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
 @pytest.mark.parametrize("m", [1, 20, 130])
 def test_errors_are_those_of_rounding(target, format, scale_dtype, m):
-    case = make_case(target, format, 264, 4096, scale_dtype=scale_dtype)
-    case.check_close(normal_input(target, m, 4096))
+    n, k = target.size((264, 4096), emulated=(40, 128))
+    make_case(target, format, n, k, scale_dtype=scale_dtype).check_close(normal_input(target, m, k))
 
 
 @pytest.mark.parametrize("exponent", [-80, -20, 0, 25])
@@ -56,7 +56,7 @@ def test_packing_loses_nothing(backend, format):
         )
 
 
-@pytest.mark.parametrize("m", [1, 70])
+@pytest.mark.parametrize("m", [1, pytest.param(70, marks=pytest.mark.native)])
 def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme, m):
     weight = torch.full((16, 4096), 0.006, device=backend.device, dtype=torch.float16)
     if scheme.is_sparse:
@@ -101,13 +101,13 @@ def test_a_bad_token_spoils_only_itself(target, format, bad):
     "bias_dtype", [torch.float16, torch.bfloat16, torch.float32], ids=dtype_name
 )
 def test_bias_of_any_float_type(target, format, bias_dtype):
-    case = make_case(target, format, 37, 2048)
+    case = make_case(target, format, 37, 640)
     case.layer.bias.data = torch.randn(74, device=target.device).to(bias_dtype)[::2]
-    case.check_close(normal_input(target, 5, 2048))
+    case.check_close(normal_input(target, 5, 640))
 
 
 @pytest.mark.parametrize("name", ["w4a8", "w4a4", "w8a8", "w8a8-2:4"])
-@pytest.mark.parametrize("m", [1, 70])
+@pytest.mark.parametrize("m", [1, pytest.param(70, marks=pytest.mark.native)])
 def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
     """Each half of K sums to nearly 2^30, and they cancel but for a few units."""
     k = 2**17 - 128
@@ -120,6 +120,7 @@ def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
         Case.of(stored, target.dtype).check_exact(x)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("one_sign", [False, True], ids=["both signs", "one sign"])
 @pytest.mark.parametrize("name", ["fp8", "fp8-2:4"])
 def test_long_fp8_sums(target, name, one_sign):
@@ -140,6 +141,7 @@ def test_long_fp8_sums(target, name, one_sign):
         assert error < (2.0**-9 if not one_sign else FP8_ONE_SIGN)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("m", [1, 40])
 def test_200_calls_with_a_split_k_give_the_same_bits(target, format, m):
     layer, x = make_case(target, format, 128, 8192).layer, normal_input(target, m, 8192)
@@ -157,6 +159,7 @@ with sprat.use_backend(backend):
 """
 
 
+@pytest.mark.native
 @pytest.mark.subprocess
 def test_another_process_gives_the_same_bits(backend, tmp_path):
     layers = [make_case(backend, format, 128, 8192).layer for format in sprat.formats()]

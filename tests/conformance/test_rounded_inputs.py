@@ -71,6 +71,7 @@ def test_rounded_views_give_what_a_contiguous_copy_gives(target, name, view):
         )
 
 
+@pytest.mark.native
 @pytest.mark.compile
 def test_a_shared_rounding_compiles_whole(backend):
     torch.compiler.reset()

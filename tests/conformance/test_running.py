@@ -61,6 +61,7 @@ def test_a_chain_of_layers_never_reads_early(gpu_backend, format, m):
         assert torch.equal(y, expected) and torch.equal(model(x), expected)
 
 
+@pytest.mark.native
 def test_one_layer_on_several_threads_and_streams(backend, format):
     case = make_case(backend, format, 256, 4096, exact=True)
     inputs = [integer_input(backend, m, 4096) for m in (1, 2, 33, 34)]
@@ -89,6 +90,7 @@ def test_tensors_on_a_gpu_that_is_not_current(gpu_backend, format):
     assert torch.equal(y.to(x.device), expected)
 
 
+@pytest.mark.native
 @pytest.mark.compile
 def test_compiles_whole_and_not_once_for_each_batch_size(backend, format):
     torch.compiler.reset()
@@ -103,6 +105,7 @@ def test_compiles_whole_and_not_once_for_each_batch_size(backend, format):
     assert counter.frame_count == 2  # Once for the first size, and once for any size.
 
 
+@pytest.mark.native
 @pytest.mark.compile
 def test_operators_pass_opcheck(backend, format):
     layer, x = make_case(backend, format, 40, 200).layer, integer_input(backend, 2, 3, 200)
@@ -138,6 +141,7 @@ def test_moves_and_copies_keep_the_answers(backend, format):
         assert torch.equal(moved.cpu()(x.cpu()), case.expected(x).cpu())
 
 
+@pytest.mark.native
 def test_memory_is_the_formats_bits(backend, format):
     case = make_case(backend, format, 1024, 4096, bias=False)
     held = sum(t.nbytes for t in [*case.layer.buffers(), *case.layer.parameters()])
@@ -154,6 +158,6 @@ def test_wrong_inputs_are_refused(backend, format):
         layer(integer_input(backend, 1)[0])
     with pytest.raises(TypeError, match="not torch.float64"):
         layer(integer_input(backend, 2, 64).double())
-    if backend.backend != "cpu":
+    if backend.device.type != "cpu":
         with pytest.raises(RuntimeError, match="different devices"):
             layer(integer_input(backend, 2, 64).cpu())

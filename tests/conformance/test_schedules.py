@@ -9,9 +9,14 @@ from support import integer_input, make_case, rows_of, run_poisoned
 
 
 def test_every_tile_and_schedule(target, scheme):
-    if target.backend not in ("cuda", "sm90a"):
-        pytest.skip("the problems are chosen for the planners of cuda and sm90a")
-    for m, n, k in schedule_problems(scheme):
+    if target.backend.startswith("rocm"):
+        # Both tiles, and several of each; K whole, and split unevenly into odd and even lengths.
+        problems = [(3, 100, 368), (17, 130, 880), (33, 100, 1136), (65, 120, 240)]
+    elif target.backend in ("cuda", "sm90a"):
+        problems = schedule_problems(scheme)
+    else:
+        pytest.skip("it has one schedule")
+    for m, n, k in problems:
         # The channels repeat, out of step with every tile, to keep the reference small.
         part = make_case(target, scheme, 251, k, exact=True)
         channels = torch.arange(n, device=target.device) % 251

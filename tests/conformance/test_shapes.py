@@ -11,6 +11,7 @@ from support import VIEWS, integer_input, make_case, normal_input, schemes_of
 TOKENS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(("n", "k"), [(12, 7392), (192, 576), (768, 576), (192, 10944)])
 def test_one_layer_takes_every_batch_size(target, format, n, k):
     case = make_case(target, format, n, k, exact=True)
@@ -19,10 +20,11 @@ def test_one_layer_takes_every_batch_size(target, format, n, k):
 
 
 def test_every_option_with_a_short_last_group(target, format):
+    n, k = target.size((330, 1112), emulated=(70, 344))
     for scheme in schemes_of(format):
-        case = make_case(target, scheme, 330, 1112, exact=True)
-        for m in (1, 16, 30, 64, 300):
-            case.check_exact(integer_input(target, m, 1112))
+        case = make_case(target, scheme, n, k, exact=True)
+        for m in target.size((1, 16, 30, 64, 300), emulated=(3, 33)):
+            case.check_exact(integer_input(target, m, k))
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (1, 7), (3, 9), (65, 33), (129, 127), (257, 129)])
@@ -32,6 +34,7 @@ def test_tiny_and_odd_sizes(target, format, n, k):
         case.check_exact(integer_input(target, m, k))
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("blocks", range(1, 11))
 def test_k_around_the_depth_of_the_pipeline(target, format, blocks):
     case = make_case(target, format, 128, 128 * blocks, exact=True)
@@ -52,6 +55,7 @@ def test_nothing_beside_the_input_is_read(target, format, k):
     make_case(target, format, 40, k, exact=True).check_exact(x)
 
 
+@pytest.mark.native
 def test_an_earlier_calls_nan_does_not_leak(target, format):
     """Tiles that are not full keep whatever the last kernel left in the rest of their memory."""
     case = make_case(target, format, 384, 1024, exact=True)
@@ -63,8 +67,8 @@ def test_an_earlier_calls_nan_does_not_leak(target, format):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_problems(target, format, seed):
     draw = random.Random(seed)
-    largest = 1500 if target.backend == "cpu" else 9000
-    for _ in range(12):
+    largest = target.size(1500 if target.backend == "cpu" else 9000, emulated=500)
+    for _ in range(target.size(12, emulated=2)):
         n, k, m = (int(limit ** draw.uniform(0.3, 1)) for limit in (largest, largest, largest / 5))
         exact = draw.random() < 0.5
         case = make_case(

@@ -95,6 +95,7 @@ def test_a_cuda_graph_replays_on_new_inputs(gpu_backend):
     assert torch.equal(y, ops.sparse_linear(ops.sparsify_activations(x), *weight))
 
 
+@pytest.mark.native
 @pytest.mark.compile
 def test_compiles_whole(backend):
     torch.compiler.reset()

@@ -16,11 +16,7 @@ __device__ void convert_group_records(const SpratWeight& weight, const SpratStor
   const int channel = first_channel + lane % 2;
   for (int group = lane / 2; group < layout.groups; group += kWarpThreads / 2) {
     uint8_t* record = packed + layout.record_offset(channel / kPanelChannels, group);
-    if constexpr (Pack) {
-      Record::pack(weight, stored, channel, group, record);
-    } else if (channel < weight.n && group < group_count(weight, weight.k)) {
-      Record::unpack(weight, record, channel, group, stored);
-    }
+    Record::convert<Pack>(weight, stored, channel, group, record);
   }
 }
 
@@ -79,14 +75,8 @@ __device__ void convert_scales(const SpratWeight& weight, const SpratStored& sto
     convert_group_records<Pack>(weight, stored, first_channel, lane, packed);
   }
   if (lane >= 2 || !has_channel_scales(weight)) return;
-  const int channel = first_channel + lane;
-  float& scale = reinterpret_cast<float*>(packed + Layout(weight).channel_scales_offset())[channel];
-  float* stored_scales = static_cast<float*>(stored.channel_scales);
-  if constexpr (Pack) {
-    scale = channel < weight.n ? stored_scales[channel] : 0;
-  } else if (channel < weight.n) {
-    stored_scales[channel] = scale;
-  }
+  convert_channel_scale<Pack>(weight, stored, first_channel + lane,
+                              packed + Layout(weight).channel_scales_offset());
 }
 
 }  // namespace sprat::cuda

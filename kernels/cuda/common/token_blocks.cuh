@@ -53,8 +53,7 @@ inline bool has_aligned_pieces(const SpratRounding& job) {
 // A thread takes `inputs` of a token at once.
 inline Launch token_blocks(const SpratRounding& job, int64_t blocks, int inputs,
                            const SpratContext& context) {
-  require(is_half(job.x_element), "it takes float16 and bfloat16 inputs, not float32");
-  require(job.k <= kLargestDimension, "it takes at most 2^30 inputs");
+  check_gpu_rounding(job);
   check(cudaSetDevice(context.device));
   // Few tokens want the shortest wait, and many want more loads in flight for each thread.
   if (job.m >= 2 * device_facts(context.device).multiprocessors) inputs = 4 * kPieceInputs;

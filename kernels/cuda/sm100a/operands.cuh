@@ -19,13 +19,8 @@ __global__ void convert_weight(const SpratWeight weight, const SpratStored store
   const int64_t row = thread_number() / matrix.blocks;
   const int block = thread_number() % matrix.blocks;
   const auto convert = [&](void* array, int64_t width, int64_t column, uint8_t& packed_byte) {
-    const bool real = row < weight.n && column < width;
-    uint8_t* stored_byte = static_cast<uint8_t*>(array) + row * width + column;
-    if constexpr (Pack) {
-      packed_byte = real ? *stored_byte : 0;
-    } else if (real) {
-      *stored_byte = packed_byte;
-    }
+    convert_value<Pack>(packed_byte, static_cast<uint8_t*>(array), row * width + column,
+                        row < weight.n && column < width);
   };
   if (row >= round_up(matrix.rows, MxMatrix::kTileRows)) return;
   convert(stored.scales, group_count(weight, weight.k), block,

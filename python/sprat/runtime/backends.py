@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from sprat.runtime.known_answers import wrong_answer
-from sprat.runtime.libraries import find_library, load_binding
+from sprat.runtime.libraries import find_library, load_binding, share_hip_runtime
 
 REFERENCE = "reference"
 
@@ -21,7 +21,12 @@ class NativeBackend:
     device_type: str
     package: str
     capability: tuple[int, int] | None = None  # Of the only GPUs that an add-on is for.
+    amd: bool = False  # ROCm builds of torch call their devices "cuda" too.
     proven: bool = True  # Whether it has run on its hardware. If not, it is checked before use.
+
+    def serves(self, device: torch.device) -> bool:
+        """Whether it is for this kind of device, and this maker."""
+        return device.type == self.device_type and (device.type == "cpu" or not _other_maker(self))
 
 
 # Fastest first. Each library decides for itself which devices and weights it takes.
@@ -31,6 +36,7 @@ NATIVE_BACKENDS = {
         NativeBackend("sm100a", "cuda", "libsprat-sm100a", capability=(10, 0), proven=False),
         NativeBackend("sm90a", "cuda", "libsprat-sm90a", capability=(9, 0)),
         NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
+        NativeBackend("rocm", "cuda", "the rocm variant of libsprat", amd=True, proven=False),
         NativeBackend("cpu", "cpu", "libsprat"),
     ]
 }
@@ -118,8 +124,8 @@ def _probe(name: str, device: torch.device) -> BackendStatus:
         return BackendStatus(
             name, False, f"it runs on {row.device_type} devices, not {device.type}"
         )
-    if device.type == "cuda" and torch.version.hip:  # ROCm builds of torch say "cuda" too.
-        return BackendStatus(name, False, "it runs on NVIDIA GPUs, and this torch is for AMD's")
+    if device.type == "cuda" and (cause := _other_maker(row)):
+        return BackendStatus(name, False, cause)
     if row.capability:
         # Before looking for the library, so that no one is told to install what would not help.
         found = torch.cuda.get_device_capability(device)
@@ -130,12 +136,26 @@ def _probe(name: str, device: torch.device) -> BackendStatus:
             return BackendStatus(name, False, f"it would be faster here; install {row.package}")
     if failure := _load(name):
         return BackendStatus(name, False, failure)
+    if row.amd:
+        found_name = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+        if found_name not in (built := torch.ops.sprat.architectures(name).split()):
+            return BackendStatus(name, False, f"it is for {', '.join(built)}, not {found_name}")
     return BackendStatus(name, *torch.ops.sprat.probe(name, device.index or 0))
+
+
+def _other_maker(row: NativeBackend) -> str:
+    if row.amd and not torch.version.hip:
+        return "no AMD GPU: this torch has no ROCm support"
+    if torch.version.hip and not row.amd:
+        return "it runs on NVIDIA GPUs, and this torch is for AMD's"
+    return ""
 
 
 def _status_anywhere(name: str) -> BackendStatus:
     if name == REFERENCE or NATIVE_BACKENDS[name].device_type == "cpu":
         return status_on(name, torch.device("cpu"))
+    if cause := _other_maker(NATIVE_BACKENDS[name]):
+        return BackendStatus(name, False, cause)
     # The current GPU goes first: probing another starts a context on it.
     gpus = range(torch.cuda.device_count())
     status = None
@@ -143,7 +163,12 @@ def _status_anywhere(name: str) -> BackendStatus:
         status = status_on(name, torch.device("cuda", index))
         if status.usable:
             break
-    no_gpu = "torch sees no NVIDIA GPU" if torch.version.cuda else "this torch has no CUDA support"
+    if torch.version.hip:
+        no_gpu = "no AMD GPU: torch sees none"
+    else:
+        no_gpu = (
+            "torch sees no NVIDIA GPU" if torch.version.cuda else "this torch has no CUDA support"
+        )
     return status or BackendStatus(name, False, _load(name) or no_gpu)
 
 
@@ -160,6 +185,8 @@ def _load(name: str) -> str | None:
     path = find_library(name)
     if path is None:
         return f"it is not installed; it comes with {package}"
+    if NATIVE_BACKENDS[name].amd and (cause := share_hip_runtime()):
+        return cause
     if cause := torch.ops.sprat.load(name, str(path)):
         return f"cannot load {path}: {cause}; reinstall {package}"
     return None

@@ -1,7 +1,9 @@
 """Finds sprat's shared libraries and loads the binding."""
 
+import ctypes
 import functools
 import os
+import re
 from pathlib import Path
 
 import torch
@@ -23,6 +25,19 @@ def library_folders() -> list[Path]:
 def find_library(name: str) -> Path | None:
     paths = (folder / f"libsprat_{name}.so" for folder in library_folders())
     return next((path for path in paths if path.is_file()), None)
+
+
+def share_hip_runtime() -> str | None:
+    """Lets a back end bind to the HIP runtime that torch loaded, or returns why it cannot."""
+    maps = Path("/proc/self/maps").read_bytes()
+    loaded = re.search(rb"/.*/libamdhip64[^/\n]*$", maps, re.MULTILINE)
+    if loaded is None:
+        return "torch has not loaded a HIP runtime (libamdhip64)"
+    try:
+        ctypes.CDLL(os.fsdecode(loaded[0]), os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+    except OSError as error:
+        return f"cannot reopen torch's HIP runtime: {error}"
+    return None
 
 
 @functools.cache

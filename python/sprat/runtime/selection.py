@@ -61,7 +61,7 @@ def direct_routes(
 
 
 def refusals_on_device(spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str:
-    names = [name for name, row in NATIVE_BACKENDS.items() if row.device_type == device.type]
+    names = [name for name, row in NATIVE_BACKENDS.items() if row.serves(device)]
     causes = [f"{name}: {refusal(name, spec, device, dtype)}" for name in names]
     return "; ".join(causes) or f"sprat has no back end for {device.type} devices"
 

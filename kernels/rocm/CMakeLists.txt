@@ -1,0 +1,27 @@
+# clang alone builds this: hip.h declares the little that it needs of the runtime. CMake's HIP
+# language would ask for an installed ROCm.
+find_program(SPRAT_HIP_COMPILER NAMES clang++ amdclang++ PATHS /opt/rocm/bin REQUIRED
+  DOC "A clang++ that has the AMDGPU target")
+execute_process(COMMAND ${SPRAT_HIP_COMPILER} -dumpversion
+  OUTPUT_VARIABLE version OUTPUT_STRIP_TRAILING_WHITESPACE)
+if(version VERSION_LESS 20)
+  message(FATAL_ERROR "sprat: the rocm back end needs clang 20 or later, and ${SPRAT_HIP_COMPILER} "
+    "is ${version}. Set SPRAT_HIP_COMPILER, or SPRAT_ROCM=OFF.")
+endif()
+
+set(SPRAT_ROCM_ARCHITECTURES "gfx90a;gfx942;gfx950" CACHE STRING "Architectures of the rocm back end")
+list(TRANSFORM SPRAT_ROCM_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE targets)
+list(JOIN SPRAT_ROCM_ARCHITECTURES " " names)
+
+# The quantizers must round as the reference does, so nothing is fused.
+add_custom_command(OUTPUT backend.o DEPFILE backend.d VERBATIM
+  DEPENDS backend.cpp
+  COMMAND ${SPRAT_HIP_COMPILER} -x hip -nogpuinc -nogpulib -mcode-object-version=5 ${targets}
+    -std=c++20 -O3 -ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wall -Wextra
+    -Wno-unused-const-variable -I${PROJECT_SOURCE_DIR} "-DSPRAT_ARCHITECTURES=\"${names}\""
+    -MD -MF backend.d -c ${CMAKE_CURRENT_SOURCE_DIR}/backend.cpp -o backend.o)
+
+sprat_add_backend(rocm "${names}" ${CMAKE_CURRENT_BINARY_DIR}/backend.o)
+set_target_properties(sprat_rocm PROPERTIES LINKER_LANGUAGE CXX)
+# HIP's symbols are left for torch's own copy of the runtime. A second would fail on torch's streams.
+target_link_options(sprat_rocm PRIVATE LINKER:-z,undefs)

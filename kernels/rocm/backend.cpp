@@ -1,0 +1,71 @@
+// The `rocm` back end: AMD's gfx90a, gfx942 and gfx950.
+#include "abi/limits.h"
+#include "rocm/kernel.h"
+#include "rocm/pack.h"
+#include "rocm/tokens.h"
+
+namespace sprat::rocm {
+namespace {
+
+int64_t mx_row_inputs(const SpratProblem& problem) { return round_up(problem.weight.k, kMxBlock); }
+
+int64_t mx_input_bytes(const SpratProblem& problem) {
+  return problem.weight.mx_inputs ? 2 * problem.m * mx_row_inputs(problem) : 0;
+}
+
+struct Backend {
+  static constexpr int kDeviceType = rocm::kDeviceType;
+  static constexpr const char* kLayout = "waves128";
+
+  // The caller compares the GPU's name with our architectures: some versions of HIP abort when they
+  // are asked about a kernel that has no code for it.
+  static std::string probe(int device) {
+    return "MFMA, on " + std::to_string(compute_units(device)) + " compute units";
+  }
+
+  static void round_tokens(const SpratRounding& job, const SpratContext& context) {
+    check_gpu_rounding(job);
+    launch(round_token, job.m, context, job);
+  }
+
+  static void prune_tokens(const SpratPruning& job, const SpratContext& context) {
+    check_gpu_rounding(job.rounding);
+    launch(prune_token, round_up(job.rounding.m, kPanelChannels), context, job);
+  }
+
+  static void check_support(const SpratWeight& weight, int element, int) {
+    require(is_known_format(weight), "it has no kernel for this format");
+    check_gpu_limits(weight, element);
+  }
+
+  static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }
+  static constexpr auto pack = launch_convert<true>;
+
+  static void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
+                     const SpratContext& context) {
+    launch_convert<false>(weight, to, const_cast<void*>(from), context);
+  }
+
+  static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
+    check_gpu_tokens(problem.m);
+    return mx_input_bytes(problem) + Gemm(problem, compute_units(context.device)).partial_bytes();
+  }
+
+  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+    Gemm gemm(problem, compute_units(context.device));
+    gemm.partials = static_cast<uint8_t*>(workspace) + mx_input_bytes(problem);
+    if (problem.weight.mx_inputs) {
+      gemm.problem.x = workspace, gemm.problem.x_stride = mx_row_inputs(problem);
+      launch(round_to_mx, ceil_div(problem.m * mx_row_inputs(problem) / kMxBlock, kThreads),
+             context, problem, static_cast<uint16_t*>(workspace));
+    }
+    (problem.weight.sparse ? launch_gemm<true> : launch_gemm<false>)(gemm, context);
+  }
+};
+
+}  // namespace
+}  // namespace sprat::rocm
+
+#ifndef __HIP_DEVICE_COMPILE__
+SPRAT_EXPORT_BACKEND(sprat::rocm::Backend)
+#endif

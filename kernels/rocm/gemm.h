@@ -1,0 +1,46 @@
+// The arguments of a GEMM kernel, and the rule that divides its work.
+#pragma once
+
+#include "rocm/layout.h"
+
+namespace sprat::rocm {
+
+// A thread block takes a panel of channels, a tile of tokens, and a share of K.
+struct Gemm {
+  static constexpr int kFewTokens = 16, kManyTokens = 64;
+
+  SpratProblem problem;
+  Layout layout;
+  int group_shift;  // input >> group_shift is the group.
+  int tile_tokens, token_tiles, splits;
+  void* partials = nullptr;  // [split][token][channel of any panel], if K is split.
+
+  // No AMD GPU was timed for this. It splits K until each compute unit has enough thread blocks to
+  // cover the latency of memory, while a share stays long enough to repay its sums' round trip.
+  Gemm(const SpratProblem& its_problem, int compute_units)
+      : problem(its_problem),
+        layout(problem.weight),
+        group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size) : 31),
+        tile_tokens(problem.m <= 2 * kFewTokens ? kFewTokens : kManyTokens),
+        token_tiles(ceil_div(problem.m, tile_tokens)) {
+    const bool few = tile_tokens == kFewTokens;
+    const int64_t wanted = int64_t{compute_units} * (few ? 4 : 1) / tiles();
+    splits = at_least(at_most(at_most(wanted, 16), layout.blocks / (few ? 2 : 4)), 1);
+  }
+
+  SPRAT_INLINE int64_t tiles() const { return int64_t{layout.panels} * token_tiles; }
+
+  SPRAT_INLINE int64_t partial_index(int split, int64_t token, int channel) const {
+    return (split * problem.m + token) * layout.panels * kPanelChannels + channel;
+  }
+  int64_t partial_bytes() const { return splits > 1 ? 4 * partial_index(splits, 0, 0) : 0; }
+
+  SPRAT_INLINE const uint8_t* packed() const { return static_cast<const uint8_t*>(problem.packed); }
+};
+
+struct Tile {
+  int panel, first_token, split;
+  int first_block, end_block;
+};
+
+}  // namespace sprat::rocm
