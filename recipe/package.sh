@@ -1,14 +1,21 @@
 #!/usr/bin/env bash
-# Builds one variant of the recipe into the local channel output/.
+# Builds a variant, or all, from its rendered config into the local channel output/. Any further
+# arguments go to rattler-build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 case ${1:-} in
-  cpu) cuda=None ;;
-  cuda129) cuda=12.9 ;;
-  cuda130) cuda=13.0 ;;
-  *) echo "the variant must be cpu, cuda129 or cuda130, not '${1:-}'" >&2; exit 2 ;;
+  cpu) cuda=None clang=None ;;
+  cuda129) cuda=12.9 clang=None ;;
+  cuda130) cuda=13.0 clang=None ;;
+  rocm) cuda=None clang='[0-9]*' ;;
+  all)
+    for variant in cpu cuda129 cuda130 rocm; do recipe/package.sh "$variant" "${@:2}"; done
+    exit ;;
+  *) echo "the variant must be cpu, cuda129, cuda130, rocm or all, not '${1:-}'" >&2; exit 2 ;;
 esac
-# The package tests must import the installed sprat, not this checkout's.
-unset PYTHONPATH
-exec rattler-build build --recipe recipe --output-dir output --channel conda-forge \
-  --variant "cuda_compiler_version=$cuda" "${@:2}"
+# The package tests must find the installed sprat, not this checkout's, and need no driver.
+unset PYTHONPATH SPRAT_BACKEND_PATH
+[[ $cuda == None ]] || export CONDA_OVERRIDE_CUDA=$cuda
+# shellcheck disable=SC2086
+exec rattler-build build --recipe recipe --output-dir output \
+  --variant-config .ci_support/linux_64_cuda_compiler_version${cuda}hip_clang_version${clang}.yaml "${@:2}"

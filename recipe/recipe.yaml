@@ -3,9 +3,15 @@ schema_version: 1
 context:
   version: "0.1.0"
   build_number: 0
+  cuda: ${{ cuda_compiler_version != "None" }}
+  rocm: ${{ hip_clang_version != "None" }}
+  variant: ${{ "cuda" ~ (cuda_compiler_version | version_to_buildstring) if cuda else "rocm" if rocm else "cpu" }}
+  # Solvers take the variant of least rank that they can: the newest CUDA that the driver runs, else
+  # the CPU, and ROCm only when nothing else is allowed.
+  rank: ${{ 3 if rocm else 2 if not cuda else 1 if cuda_compiler_version == "12.9" else 0 }}
 
 recipe:
-  name: sprat-split
+  name: sprat
   version: ${{ version }}
 
 source:
@@ -13,6 +19,7 @@ source:
 
 build:
   number: ${{ build_number }}
+  skip: not linux or (cuda and rocm)
 
 outputs:
   # Compiles every library once. The packages below only pick their files.
@@ -22,14 +29,19 @@ outputs:
       build:
         - ${{ compiler('cxx') }}
         - ${{ stdlib('c') }}
-        - if: cuda_compiler_version != "None"
+        - if: cuda
           then: ${{ compiler('cuda') }}
+        - if: rocm
+          then:
+            - clangxx ${{ hip_clang_version }}.*
+            - clang-tools ${{ hip_clang_version }}.*
+            - lld ${{ hip_clang_version }}.*
         - cmake >=3.26
         - ninja
       host:
         # The stable ABI of the oldest torch serves every later one, on every device.
         - libtorch 2.10.* cpu*
-        - if: cuda_compiler_version != "None"
+        - if: cuda
           then:
             - cuda-version ${{ cuda_compiler_version }}.*
             - cutlass 4.3.*
@@ -39,19 +51,21 @@ outputs:
       script:
         file: build.sh
         env:
-          SPRAT_CUDA: ${{ "OFF" if cuda_compiler_version == "None" else "ON" }}
+          SPRAT_CUDA: ${{ "ON" if cuda else "OFF" }}
+          SPRAT_ROCM: ${{ "ON" if rocm else "OFF" }}
 
   - package:
       name: libsprat
     inherit: sprat-libraries
     build:
-      string: ${{ "cpu" if cuda_compiler_version == "None" else "cuda" ~ (cuda_compiler_version | version_to_buildstring) }}_h${{ hash }}_${{ build_number }}
+      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
       files:
         - lib/sprat/libsprat_torch.so
         - lib/sprat/libsprat_cpu.so
         - lib/sprat/libsprat_cuda.so
+        - lib/sprat/libsprat_rocm.so
       variant:
-        down_prioritize_variant: ${{ 1 if cuda_compiler_version == "None" else 0 }}
+        down_prioritize_variant: ${{ rank }}
       dynamic_linking:
         overlinking_behavior: error
         missing_dso_allowlist: ["libtorch*.so"]
@@ -60,29 +74,53 @@ outputs:
       build:
         - ${{ compiler('cxx') }}
         - ${{ stdlib('c') }}
-        - if: cuda_compiler_version != "None"
+        - if: cuda
           then: ${{ compiler('cuda') }}
       run:
-        - if: cuda_compiler_version == "None"
-          then: libtorch >=2.10
-          else:
+        - if: cuda
+          then:
             - libtorch >=2.10 cuda*
             - __cuda
+        # conda-forge has no torch for ROCm, so that variant uses one from pip or a site module.
+        - if: not cuda and not rocm
+          then: libtorch >=2.10
+      run_constraints:
+        - libsprat-sm90a ==${{ version }} ${{ variant }}_*
+        - libsprat-sm100a ==${{ version }} ${{ variant }}_*
     tests:
       - package_contents:
           strict: true
           files:
             - lib/sprat/libsprat_torch.so
             - lib/sprat/libsprat_cpu.so
-            - if: cuda_compiler_version != "None"
+            - if: cuda
               then: lib/sprat/libsprat_cuda.so
+            - if: rocm
+              then: lib/sprat/libsprat_rocm.so
+      - files:
+          source: [tests/packaging/]
+        requirements:
+          run:
+            - pytest
+            - binutils
+            - if: cuda
+              then: cuda-cuobjdump
+            - if: rocm
+              then:
+                - clang-tools ${{ hip_clang_version }}.*
+                - llvm-tools ${{ hip_clang_version }}.*
+                - hip-runtime-amd
+        script:
+          - SPRAT_TEST_LIBRARIES="torch cpu ${{ 'cuda' if cuda else 'rocm' if rocm else '' }}" pytest -q tests/packaging/test_libraries.py
+    about:
+      summary: The torch binding and the core kernels of sprat
 
   - package:
       name: libsprat-sm90a
     inherit: sprat-libraries
     build:
-      skip: cuda_compiler_version == "None"
-      string: cuda${{ cuda_compiler_version | version_to_buildstring }}_h${{ hash }}_${{ build_number }}
+      skip: not cuda
+      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
       files:
         - lib/sprat/libsprat_sm90a.so
       dynamic_linking:
@@ -99,13 +137,21 @@ outputs:
           strict: true
           files:
             - lib/sprat/libsprat_sm90a.so
+      - files:
+          source: [tests/packaging/]
+        requirements:
+          run: [pytest, binutils, cuda-cuobjdump]
+        script:
+          - SPRAT_TEST_LIBRARIES=sm90a pytest -q tests/packaging/test_libraries.py
+    about:
+      summary: sprat's kernels for Hopper GPUs
 
   - package:
       name: libsprat-sm100a
     inherit: sprat-libraries
     build:
-      skip: cuda_compiler_version == "None"
-      string: cuda${{ cuda_compiler_version | version_to_buildstring }}_h${{ hash }}_${{ build_number }}
+      skip: not cuda
+      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
       files:
         - lib/sprat/libsprat_sm100a.so
       dynamic_linking:
@@ -122,38 +168,78 @@ outputs:
           strict: true
           files:
             - lib/sprat/libsprat_sm100a.so
+      - files:
+          source: [tests/packaging/]
+        requirements:
+          run: [pytest, binutils, cuda-cuobjdump]
+        script:
+          - SPRAT_TEST_LIBRARIES=sm100a pytest -q tests/packaging/test_libraries.py
+    about:
+      summary: sprat's block-scaled kernels for Blackwell GPUs
 
+  # The same files in every variant. Solvers settle what was asked for first, so only here does the
+  # ranking hold; docs/maintaining.md says what goes wrong with a single build.
   - package:
       name: sprat
     build:
-      skip: cuda_compiler_version != "None"
+      string: ${{ variant }}_pyh${{ hash }}_${{ build_number }}
       noarch: python
       script: python -m pip install . --no-deps --no-build-isolation --config-settings=wheel.cmake=false
       python:
         entry_points:
           - sprat = sprat.cli.main:main
+      variant:
+        down_prioritize_variant: ${{ rank }}
     requirements:
       host:
-        - python >=3.11
+        - python 3.11.*
         - pip
         - scikit-build-core >=0.11
       run:
+        - libsprat ==${{ version }} ${{ variant }}_*
         - python >=3.11
-        - libsprat ==${{ version }}
-        - pytorch >=2.10
+        - if: not rocm
+          then: pytorch >=2.10
         - transformers >=5.9
         - safetensors >=0.5
         - tqdm
     tests:
-      - files:
-          source: [tests/, pyproject.toml]
-        requirements:
-          run: [pytest]
-        script:
-          - sprat --version
-          - pytest tests/conformance --backend=cpu -q -m "not (subprocess or compile or large)"
+      - package_contents:
+          site_packages: [sprat]
+      # Build machines have no GPU, so the CUDA variants would only repeat this, with 10 GB of torch.
+      - if: not cuda
+        then:
+          requirements:
+            run: [pytorch]
+          script:
+            - sprat doctor
+            - sprat selftest --device cpu
+
+  - package:
+      name: sprat-cuda
+    build:
+      skip: not cuda
+      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
+      variant:
+        down_prioritize_variant: ${{ rank }}
+    requirements:
+      run:
+        - ${{ pin_subpackage("sprat", exact=True) }}
+        - ${{ pin_subpackage("libsprat-sm90a", exact=True) }}
+        - ${{ pin_subpackage("libsprat-sm100a", exact=True) }}
+    tests:
+      - package_contents:
+          strict: true
+    about:
+      summary: sprat with all of its CUDA add-ons, for mixed clusters
 
 about:
-  summary: Fast low-bit linear layers for PyTorch
+  homepage: https://github.com/conda-forge/sprat-feedstock
+  summary: Fast low-bit and 2:4-sparse linear layers for PyTorch
   license: BSD-3-Clause
   license_file: LICENSE
+
+extra:
+  feedstock-name: sprat
+  recipe-maintainers:
+    - conda-forge/sprat

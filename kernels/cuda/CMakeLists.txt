@@ -1,20 +1,20 @@
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "sprat needs CUDA 12.8 or later, and found ${CMAKE_CUDA_COMPILER_VERSION}. "
-    "Set SPRAT_CUDA=OFF to build for the CPU alone.")
-endif()
+set(SPRAT_CUDA_ARCHITECTURES "" CACHE STRING "In place of the variable TORCH_CUDA_ARCH_LIST")
+option(SPRAT_SM90A "Build the Hopper add-on, if 9.0 is among the architectures" ON)
+set(SPRAT_SM100A AUTO CACHE STRING
+  "Build the Blackwell add-on, if 10.0 is among them: ON, OFF, or AUTO if CUTLASS is found")
 
-# The PTX of 8.0 serves GPUs that have no machine code here, such as 11.0 and all future ones.
-set(SPRAT_CUDA_ARCHITECTURES "75-real;80;89-real;90-real;100-real;120-real" CACHE STRING
-  "Architectures of the cuda back end, as CMake's CUDA_ARCHITECTURES")
-option(SPRAT_SM90A "Build the Hopper add-on" ON)
-set(SPRAT_SM100A AUTO CACHE STRING "Build the Blackwell add-on: ON, OFF, or AUTO if CUTLASS is found")
+if(NOT SPRAT_CUDA_ARCHITECTURES)
+  set(SPRAT_CUDA_ARCHITECTURES "$ENV{TORCH_CUDA_ARCH_LIST}")
+endif()
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+string(REGEX MATCHALL "[0-9]+" known "${known}")
+sprat_cuda_architectures(core "${SPRAT_CUDA_ARCHITECTURES}" "${known}")
 
 # Each part has the kernels of a few decoders, so that they compile side by side.
 set(parts 12)
 
 function(sprat_add_cuda_backend name architectures)
-  list(TRANSFORM architectures REPLACE "^([0-9a-z]+)$" "sm_\\1 compute_\\1" OUTPUT_VARIABLE names)
-  list(TRANSFORM names REPLACE "^(.*)-real$" "sm_\\1")
+  list(TRANSFORM architectures REPLACE "^(.*)-real$" "sm_\\1" OUTPUT_VARIABLE names)
   list(TRANSFORM names REPLACE "^(.*)-virtual$" "compute_\\1")
   list(JOIN names " " names)
   sprat_add_backend(${name} "${names}" ${PROJECT_SOURCE_DIR}/cuda/common/device.cu ${ARGN})
@@ -39,10 +39,10 @@ function(sprat_add_mainloop name folder architectures)
   target_compile_definitions(sprat_${name} PRIVATE SPRAT_PARTS=${parts})
 endfunction()
 
-sprat_add_mainloop(cuda mma "${SPRAT_CUDA_ARCHITECTURES}")
-if(SPRAT_SM90A)
+sprat_add_mainloop(cuda mma "${core}")
+if(SPRAT_SM90A AND 90-real IN_LIST core)
   sprat_add_mainloop(sm90a sm90a 90a-real)
 endif()
-if(SPRAT_SM100A)
+if(SPRAT_SM100A AND 100-real IN_LIST core)
   add_subdirectory(sm100a)
 endif()

@@ -1,17 +1,16 @@
 # clang alone builds this: hip.h declares the little that it needs of the runtime. CMake's HIP
 # language would ask for an installed ROCm.
-find_program(SPRAT_HIP_COMPILER NAMES clang++ amdclang++ PATHS /opt/rocm/bin REQUIRED
+find_program(SPRAT_HIP_COMPILER NAMES clang++ amdclang++ PATHS /opt/rocm/bin
   DOC "A clang++ that has the AMDGPU target")
-execute_process(COMMAND ${SPRAT_HIP_COMPILER} -dumpversion
-  OUTPUT_VARIABLE version OUTPUT_STRIP_TRAILING_WHITESPACE)
-if(version VERSION_LESS 20)
-  message(FATAL_ERROR "sprat: the rocm back end needs clang 20 or later, and ${SPRAT_HIP_COMPILER} "
-    "is ${version}. Set SPRAT_HIP_COMPILER, or SPRAT_ROCM=OFF.")
+sprat_version_of(found "${SPRAT_HIP_COMPILER}" "clang version")
+sprat_require(SPRAT_ROCM "building for AMD GPUs" clang 20 "${found}")
+if(NOT SPRAT_ROCM)
+  return()
 endif()
 
-set(SPRAT_ROCM_ARCHITECTURES "gfx90a;gfx942;gfx950" CACHE STRING "Architectures of the rocm back end")
-list(TRANSFORM SPRAT_ROCM_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE targets)
-list(JOIN SPRAT_ROCM_ARCHITECTURES " " names)
+sprat_rocm_architectures(architectures "$ENV{PYTORCH_ROCM_ARCH}")
+list(TRANSFORM architectures PREPEND --offload-arch= OUTPUT_VARIABLE targets)
+list(JOIN architectures " " names)
 
 # The quantizers must round as the reference does, so nothing is fused.
 add_custom_command(OUTPUT backend.o DEPFILE backend.d VERBATIM

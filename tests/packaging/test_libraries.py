@@ -1,76 +1,60 @@
-"""What the built libraries export, link and hold. None of this needs a GPU."""
+"""What the built libraries export, link and hold. None of this needs a GPU, or torch."""
 
-import functools
+import ctypes
+import os
 import re
-import shutil
-import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-import sprat
-from sprat.runtime.backends import NATIVE_BACKENDS
-from sprat.runtime.libraries import find_library
-from support import TESTS
+from libraries import (
+    NAMED,
+    advertised,
+    cuda_code,
+    give_up,
+    missing_instructions,
+    output_of,
+    path_of,
+    table_of,
+)
+
+CUDA = ["cuda", "sm90a", "sm100a"]
+each_backend = pytest.mark.parametrize("name", ["cpu", *CUDA, "rocm"])
 
 
-def inspect(name, tool, *options):
-    path = find_library(name)
-    if path is None or shutil.which(tool) is None:
-        pytest.skip(f"needs libsprat_{name}.so and {tool}")
-    return subprocess.run([tool, *options, path], capture_output=True, text=True, check=True).stdout
-
-
-@functools.lru_cache(1)
-def machine_code(name, architecture=None):
-    only = [f"--gpu-architecture={architecture}"] if architecture else []
-    return inspect(name, "cuobjdump", "--dump-sass", *only)
-
-
-@pytest.mark.parametrize("name", NATIVE_BACKENDS)
+@each_backend
 def test_a_back_end_exports_one_symbol(name):
-    symbols = inspect(name, "nm", "--dynamic", "--defined-only", "--format=just-symbols")
+    symbols = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", path_of(name))
     assert symbols.split() == ["sprat_backend"]
 
 
-@pytest.mark.parametrize("name", NATIVE_BACKENDS)
-def test_a_back_end_links_neither_torch_nor_cuda(name):
-    needed = re.findall(r"NEEDED.*\[(.*)\]", inspect(name, "readelf", "--dynamic"))
-    assert needed and not [library for library in needed if re.search("torch|c10|cuda", library)]
+@each_backend
+def test_a_back_end_links_neither_torch_nor_a_gpu_runtime(name):
+    needed = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", path_of(name)))
+    assert needed and not re.search("torch|c10|cuda|hip|hsa", " ".join(needed))
 
 
 def test_the_binding_uses_only_torchs_stable_c_functions():
-    symbols = inspect("torch", "nm", "--dynamic", "--undefined-only", "--demangle")
+    symbols = output_of("nm", "--dynamic", "--undefined-only", "--demangle", path_of("torch"))
     assert "aoti_torch_" in symbols and not re.search(r"\b(at|c10|torch)::|\b_?Py[A-Z_]", symbols)
 
 
-def test_the_core_holds_its_default_architectures_and_ptx():
-    listing = inspect("cuda", "cuobjdump", "--list-elf", "--list-ptx")
-    expected = {f"sm_{number}.cubin" for number in (75, 80, 89, 90, 100, 120)}
-    assert set(re.findall(r"sm_\w+\.\w+", listing)) == expected | {"sm_80.ptx"}
+@pytest.mark.parametrize("name", CUDA)
+def test_a_cuda_library_loads_without_a_driver_and_holds_what_it_advertises(name):
+    assert cuda_code(name) == advertised(name)
+    if name != "cuda":
+        assert advertised(name) == {f"sm_{name[2:]}"}
+    elif NAMED:  # A package has the defaults.
+        machine_code = {f"sm_{number}" for number in (75, 80, 89, 90, 100, 120)}
+        assert advertised(name) == machine_code | {"compute_80"}
 
 
-def test_the_hopper_add_on_holds_wgmma_and_tma_for_sm_90a_alone():
-    listing = inspect("sm90a", "cuobjdump", "--list-elf", "--list-ptx")
-    assert set(re.findall(r"sm_\w+\.\w+", listing)) == {"sm_90a.cubin"}
-    code = machine_code("sm90a", None)
-    dense = ["HGMMA.64x256x16", "IGMMA.64x256x32", "QGMMA.64x256x32"]
-    sparse = ["HGMMA.SP.64x256x32", "IGMMA.SP.64x256x64", "QGMMA.SP.64x256x64"]
-    assert not [name for name in [*dense, *sparse, "UTMALDG", "UBLKCP"] if name not in code]
-
-
-def test_the_blackwell_add_on_holds_block_scaled_tcgen05_for_sm_100a_alone():
-    listing = inspect("sm100a", "cuobjdump", "--list-elf", "--list-ptx")
-    assert set(re.findall(r"sm_\w+\.\w+", listing)) == {"sm_100a.cubin"}
-    multiplies = re.findall(r"(UTC\w*MMA)(.*)", machine_code("sm100a"))
-    assert {name for name, _ in multiplies} == {"UTCQMMA", "UTCOMMA"}  # Of 8 bits, and of 4.
-    # Tensor memory holds the sums, and in a block-scaled multiply the scales too.
-    assert all(operands.count("tmem[") >= 3 for _, operands in multiplies)
-
-
-@pytest.mark.parametrize(("name", "architecture"), [("cuda", "sm_100"), ("sm90a", None)])
-def test_no_other_library_holds_tcgen05(name, architecture):
-    code = machine_code(name, architecture)
-    assert "HMMA" in code and not re.search(r"UTC\w*MMA", code)
+@pytest.mark.parametrize("name", CUDA)
+def test_cuda_kernels_keep_their_state_in_registers(name):
+    """A few spilled words are harmless; an object on the stack halves the speed."""
+    usage = output_of("cuobjdump", "--dump-resource-usage", path_of(name))
+    assert max(map(int, re.findall(r"STACK:(\d+)", usage))) <= 32
 
 
 @pytest.mark.parametrize(
@@ -81,17 +65,79 @@ def test_no_other_library_holds_tcgen05(name, architecture):
     ],
 )
 def test_the_core_uses_int4_fp8_and_sparse_tensor_cores(architecture, instructions):
-    code = machine_code("cuda", architecture)
-    assert not [name for name in instructions if name not in code]
+    if architecture not in advertised("cuda"):
+        give_up(f"it was not built for {architecture}")
+    assert not missing_instructions("cuda", instructions, f"--gpu-architecture={architecture}")
 
 
-@pytest.mark.parametrize("name", ["cuda", "sm90a", "sm100a"])
-def test_kernels_keep_their_state_in_registers(name):
-    """A few spilled words are harmless; an object on the stack halves the speed."""
-    stacks = re.findall(r"STACK:(\d+)", inspect(name, "cuobjdump", "--dump-resource-usage"))
-    assert max(map(int, stacks)) <= 32
+def test_the_hopper_add_on_holds_wgmma_and_tma():
+    dense = ["HGMMA.64x256x16", "IGMMA.64x256x32", "QGMMA.64x256x32"]
+    sparse = ["HGMMA.SP.64x256x32", "IGMMA.SP.64x256x64", "QGMMA.SP.64x256x64"]
+    assert not missing_instructions("sm90a", [*dense, *sparse, "UTMALDG", "UBLKCP"])
 
 
-def test_the_recipe_and_the_package_have_one_version():
-    recipe = (TESTS.parent / "recipe" / "recipe.yaml").read_text()
-    assert f'version: "{sprat.__version__}"' in recipe
+def test_the_blackwell_add_on_holds_block_scaled_tcgen05():
+    code = output_of("cuobjdump", "--dump-sass", path_of("sm100a"))
+    multiplies = re.findall(r"(UTC\w*MMA)(.*)", code)
+    assert {name for name, _ in multiplies} == {"UTCQMMA", "UTCOMMA"}  # Of 8 bits, and of 4.
+    # Tensor memory holds the sums, and in a block-scaled multiply the scales too.
+    assert all(operands.count("tmem[") >= 3 for _, operands in multiplies)
+
+
+def test_the_core_holds_no_tcgen05():
+    """No other library has code for an architecture that could."""
+    if "sm_100" not in advertised("cuda"):
+        give_up("it was not built for sm_100")
+    wanted = ["HMMA", "UTCHMMA", "UTCQMMA", "UTCOMMA"]
+    assert missing_instructions("cuda", wanted, "--gpu-architecture=sm_100") == set(wanted[1:])
+
+
+def amd_code(architecture, folder):
+    bundle, code = folder / "bundle", folder / architecture
+    output_of("llvm-objcopy", f"--dump-section=.hip_fatbin={bundle}", path_of("rocm"), os.devnull)
+    target = f"hipv4-amdgcn-amd-amdhsa--{architecture}"
+    if target not in output_of("clang-offload-bundler", "--list", "--type=o", f"--input={bundle}"):
+        give_up(f"it was not built for {architecture}")
+    files = (f"--input={bundle}", f"--output={code}")
+    output_of("clang-offload-bundler", "--unbundle", "--type=o", f"--targets={target}", *files)
+    return code
+
+
+FP8_PAIRS = ["fp8_fp8", "fp8_bf8", "bf8_fp8", "bf8_bf8"]
+CDNA2 = {"mfma_f32_16x16x16f16", "mfma_f32_16x16x16bf16_1k", "mfma_i32_16x16x16i8"}
+CDNA3 = {
+    *(
+        f"{kind}_{half}"
+        for kind in ("mfma_f32_16x16x16", "smfmac_f32_16x16x32")
+        for half in ("f16", "bf16")
+    ),
+    *(
+        f"{kind}_{pair}"
+        for kind in ("mfma_f32_16x16x32", "smfmac_f32_16x16x64")
+        for pair in FP8_PAIRS
+    ),
+    *("mfma_i32_16x16x32_i8", "smfmac_i32_16x16x64_i8"),
+}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "expected"), [("gfx90a", CDNA2), ("gfx942", CDNA3), ("gfx950", CDNA3)]
+)
+def test_amd_code_has_its_matrix_instructions_and_no_spills(architecture, expected, tmp_path):
+    code = amd_code(architecture, tmp_path)
+    listing = output_of("llvm-objdump", "--disassemble", code)
+    assert set(re.findall(r"v_(s?mfma\w+)", listing)) == expected
+    notes = output_of("llvm-readelf", "--notes", code)
+    for field in ("vgpr_spill_count", "sgpr_spill_count", "private_segment_fixed_size"):
+        assert set(re.findall(rf"\.{field}: +(\d+)", notes)) == {"0"}, field
+    assert max(map(int, re.findall(r"group_segment_fixed_size: +(\d+)", notes))) <= 64 << 10
+
+
+def test_the_rocm_library_binds_to_a_hip_runtime_that_is_loaded_already():
+    path_of("rocm")
+    runtime = next(Path(sys.prefix, "lib").glob("libamdhip64.so*"), None)
+    if runtime is None:
+        give_up("needs hip-runtime-amd")
+    ctypes.CDLL(runtime, os.RTLD_GLOBAL)
+    assert advertised("rocm") <= {"gfx90a", "gfx942", "gfx950"}
+    assert re.search(b"device", table_of("rocm").probe(99, None))  # HIP's own complaint.

@@ -1,6 +1,0 @@
-c_stdlib: [sysroot]
-c_stdlib_version: ["2.28"]
-cxx_compiler: [gxx]
-cxx_compiler_version: ["14"]
-cuda_compiler: [cuda-nvcc]
-cuda_compiler_version: ["None", "12.9", "13.0"]
