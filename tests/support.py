@@ -1,7 +1,6 @@
 """Builders and comparisons that the tests share."""
 
 import contextlib
-import itertools
 import os
 import subprocess
 import sys
@@ -25,7 +24,6 @@ from sprat.formats.stored import (
     StoredWeight,
     WeightSpec,
 )
-from sprat.formats.table import FORMATS
 from sprat.formats.weights import dequantize_weight
 from sprat.runtime.backends import NATIVE_BACKENDS
 
@@ -66,11 +64,8 @@ def as_fastest(backend):
 
 def schemes_of(format, group_sizes=None):
     """Every combination of a format's options; of its group sizes, only these, if it has any."""
-    row = FORMATS[format]
-    sizes = [size for size in row.group_sizes if size in (group_sizes or [size])]
-    sizes = sizes or row.group_sizes[:1]
-    choices = itertools.product(row.elements, row.input_elements, sizes, row.zero_points)
-    return [Scheme(format, *choice) for choice in choices]
+    every = Scheme.every(format)
+    return [s for s in every if s.group_size in (group_sizes or [s.group_size])] or every
 
 
 def scheme_id(scheme):

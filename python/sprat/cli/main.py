@@ -5,15 +5,23 @@ import sys
 from collections.abc import Sequence
 
 import sprat
-from sprat.cli import demo
+from sprat.cli import demo, doctor, modulefile, selftest
 from sprat.cli.bench import command as bench
+
+_COMMANDS = {
+    "demo": demo,
+    "doctor": doctor,
+    "selftest": selftest,
+    "bench": bench,
+    "modulefile": modulefile,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="sprat", description="Low-bit linear layers for PyTorch.")
     parser.add_argument("--version", action="version", version=f"sprat {sprat.__version__}")
     subcommands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"demo": demo, "bench": bench}.items():
+    for name, module in _COMMANDS.items():
         # No abbreviations: a later flag could make one ambiguous.
         subcommand = subcommands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -21,10 +21,14 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--element", help="the weights' type in fp6 or fp8, such as e2m3 or e5m2")
     parser.add_argument("--input-element", help="the activations' type in fp8: e4m3 or e5m2")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
+    add_device_argument(parser)
     parser.add_argument(
         "--dtype", choices=_DTYPES, help="default: bfloat16, or float16 on GPUs older than 8.0"
     )
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: cuda if there is one)")
 
 
 def scheme_of(
@@ -40,9 +44,8 @@ def scheme_of(
     )
 
 
-def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+def device_of(options: argparse.Namespace) -> torch.device:
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    lacks_bf16 = False
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(
@@ -50,9 +53,14 @@ def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.d
             )
         device = torch.device("cuda", device.index or 0)
         torch.cuda.set_device(device)
-        lacks_bf16 = torch.cuda.get_device_capability(device) < (8, 0)
     elif device.type != "cpu":
         raise ValueError(f"--device must be cpu or cuda, not {device}")
+    return device
+
+
+def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
+    device = device_of(options)
+    lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     return device, _DTYPES[options.dtype or ("float16" if lacks_bf16 else "bfloat16")]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -61,6 +62,13 @@ class Scheme:
             size,
             zero_point,
         )
+
+    @staticmethod
+    def every(format: str) -> list[Scheme]:
+        """Each combination of a format's options."""
+        row = format_named(format)
+        choices = (row.elements, row.input_elements, row.group_sizes, row.zero_points)
+        return [Scheme(format, *choice) for choice in itertools.product(*choices)]
 
     def options(self) -> dict[str, Any]:
         """The arguments of `of` that give this scheme. An element with no choice is left out."""

@@ -21,7 +21,7 @@ class NativeBackend:
     device_type: str
     package: str
     capability: tuple[int, int] | None = None  # Of the only GPUs that an add-on is for.
-    amd: bool = False  # ROCm builds of torch call their devices "cuda" too.
+    amd_architectures: tuple[str, ...] = ()  # ROCm builds of torch call their devices "cuda" too.
     proven: bool = True  # Whether it has run on its hardware. If not, it is checked before use.
 
     def serves(self, device: torch.device) -> bool:
@@ -36,7 +36,13 @@ NATIVE_BACKENDS = {
         NativeBackend("sm100a", "cuda", "libsprat-sm100a", capability=(10, 0), proven=False),
         NativeBackend("sm90a", "cuda", "libsprat-sm90a", capability=(9, 0)),
         NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
-        NativeBackend("rocm", "cuda", "the rocm variant of libsprat", amd=True, proven=False),
+        NativeBackend(
+            "rocm",
+            "cuda",
+            "the rocm variant of libsprat",
+            amd_architectures=("gfx90a", "gfx942", "gfx950"),
+            proven=False,
+        ),
         NativeBackend("cpu", "cpu", "libsprat"),
     ]
 }
@@ -134,9 +140,9 @@ def _probe(name: str, device: torch.device) -> BackendStatus:
             return BackendStatus(name, False, cause)
         if find_library(name) is None:
             return BackendStatus(name, False, f"it would be faster here; install {row.package}")
-    if failure := _load(name):
+    if failure := load_backend(name):
         return BackendStatus(name, False, failure)
-    if row.amd:
+    if row.amd_architectures:
         found_name = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
         if found_name not in (built := torch.ops.sprat.architectures(name).split()):
             return BackendStatus(name, False, f"it is for {', '.join(built)}, not {found_name}")
@@ -144,9 +150,9 @@ def _probe(name: str, device: torch.device) -> BackendStatus:
 
 
 def _other_maker(row: NativeBackend) -> str:
-    if row.amd and not torch.version.hip:
+    if row.amd_architectures and not torch.version.hip:
         return "no AMD GPU: this torch has no ROCm support"
-    if torch.version.hip and not row.amd:
+    if torch.version.hip and not row.amd_architectures:
         return "it runs on NVIDIA GPUs, and this torch is for AMD's"
     return ""
 
@@ -169,14 +175,14 @@ def _status_anywhere(name: str) -> BackendStatus:
         no_gpu = (
             "torch sees no NVIDIA GPU" if torch.version.cuda else "this torch has no CUDA support"
         )
-    return status or BackendStatus(name, False, _load(name) or no_gpu)
+    return status or BackendStatus(name, False, load_backend(name) or no_gpu)
 
 
 _loading = threading.Lock()
 
 
 @functools.cache
-def _load(name: str) -> str | None:
+def load_backend(name: str) -> str | None:
     """Returns why the library cannot be loaded, if it cannot."""
     with _loading:
         if cause := load_binding():
@@ -185,7 +191,7 @@ def _load(name: str) -> str | None:
     path = find_library(name)
     if path is None:
         return f"it is not installed; it comes with {package}"
-    if NATIVE_BACKENDS[name].amd and (cause := share_hip_runtime()):
+    if NATIVE_BACKENDS[name].amd_architectures and (cause := share_hip_runtime()):
         return cause
     if cause := torch.ops.sprat.load(name, str(path)):
         return f"cannot load {path}: {cause}; reinstall {package}"
