@@ -91,6 +91,7 @@ outputs:
       - package_contents:
           strict: true
           files:
+            - etc/conda/test-files/**
             - lib/sprat/libsprat_torch.so
             - lib/sprat/libsprat_cpu.so
             - if: cuda
@@ -136,6 +137,7 @@ outputs:
       - package_contents:
           strict: true
           files:
+            - etc/conda/test-files/**
             - lib/sprat/libsprat_sm90a.so
       - files:
           source: [tests/packaging/]
@@ -167,6 +169,7 @@ outputs:
       - package_contents:
           strict: true
           files:
+            - etc/conda/test-files/**
             - lib/sprat/libsprat_sm100a.so
       - files:
           source: [tests/packaging/]
