@@ -216,6 +216,17 @@ def tiny_llama(dtype=torch.bfloat16, **changes):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+def tiny_gpt2():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=64, n_embd=40, n_layer=1, n_head=4, n_positions=16)
+    return transformers.GPT2LMHeadModel(config).eval()
+
+
+def relative_error(result, expected):
+    return float((result.float().cpu() - expected.float().cpu()).norm() / expected.float().norm())
+
+
 def logits_of(model):
     with torch.no_grad():
         return model(torch.arange(24, device=model.device).view(2, 12)).logits

@@ -1,17 +1,25 @@
 """Low-bit linear layers for PyTorch. What this module exports is the whole public API."""
 
+from typing import TYPE_CHECKING, Any
+
 from sprat import ops
 from sprat.checkpoints.load import load
 from sprat.checkpoints.save import save
 from sprat.formats.table import formats
+from sprat.integrations.registration import register_with_transformers
 from sprat.nn.linear import Linear, explain
+from sprat.nn.sharding import shard
 from sprat.quantization import quantize
 from sprat.runtime.backends import backends, use_backend
+
+if TYPE_CHECKING:
+    from sprat.integrations.config import SpratConfig
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Linear",
+    "SpratConfig",
     "backends",
     "explain",
     "formats",
@@ -19,5 +27,18 @@ __all__ = [
     "ops",
     "quantize",
     "save",
+    "shard",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """SpratConfig derives from a class of transformers, which is slow to import."""
+    if name != "SpratConfig":
+        raise AttributeError(f"module 'sprat' has no attribute {name!r}")
+    from sprat.integrations.config import SpratConfig
+
+    return SpratConfig
+
+
+register_with_transformers()

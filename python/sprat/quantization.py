@@ -13,6 +13,7 @@ from sprat.calibration.batches import calls_of
 from sprat.calibration.hessians import hessians_of
 from sprat.calibration.solver import calibrated_weight
 from sprat.calibration.stages import Survey
+from sprat.checkpoints.manifest import record
 from sprat.formats.scheme import GroupSize, Scheme
 from sprat.formats.stored import StoredWeight, WeightSpec
 from sprat.formats.weights import quantize_weight
@@ -62,8 +63,9 @@ def quantize(
     layers = swap.layers_to_replace(model, skip)
     specs = {}
     for name in layers:
-        with _naming(name):
+        with swap.naming(name):
             specs[name] = checked_weight(model.get_submodule(name), format, options)[1]
+    swap.warn_of_float_experts(model)
 
     shown = calibration is not None if progress is None else progress
     with torch.no_grad(), _evaluating(model):
@@ -72,12 +74,13 @@ def quantize(
             survey = Survey(model, list(layers), calls_of(model, calibration), shown)
         for name in layers:
             if survey is None or name not in survey.reached:
-                with _naming(f"{name}, which no calibration batch reaches" if survey else name):
+                with swap.naming(f"{name}, which no calibration batch reaches" if survey else name):
                     check_pruning(swap.weight_at(model, name), specs[name].scheme, prune)
         weights = _stored_weights(model, specs, survey)
         title = f"Quantizing to {format}"
         for name, stored in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
             swap.replace(model, layers[name], Linear._holding(stored, model.get_submodule(name)))
+    record(model)
     return model
 
 
@@ -89,7 +92,7 @@ def _stored_weights(
     for stage in survey.stages() if survey else []:
         hessians = hessians_of(model, stage)
         for name in list(hessians):
-            with _naming(name):
+            with swap.naming(name):
                 stored = calibrated_weight(
                     swap.weight_at(model, name), hessians.pop(name), left.pop(name)
                 )
@@ -102,14 +105,6 @@ def _stored_weights(
         )
     for name, spec in left.items():
         yield name, quantize_weight(swap.weight_at(model, name), spec)
-
-
-@contextlib.contextmanager
-def _naming(layer: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"cannot quantize {layer}: {error}") from None
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from sprat.cli.demo import DEFAULT_MODEL, hub_answers
+from sprat.checkpoints.folders import hub_answers
+from sprat.cli.demo import DEFAULT_MODEL
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-import json
+import os
 import resource
 
 import pytest
@@ -7,12 +7,8 @@ import torch
 import transformers
 
 import sprat
-from support import TESTS, logits_of, options_of, tiny_llama
-
-
-def tiny_gpt2():
-    config = transformers.GPT2Config(vocab_size=64, n_embd=40, n_layer=1, n_head=4, n_positions=16)
-    return transformers.GPT2LMHeadModel(config).eval()
+from checkpoint_edits import cut, edit_config, edit_tensors, set_config, set_quantization
+from support import TESTS, logits_of, options_of, tiny_gpt2, tiny_llama
 
 
 def mixed(model):
@@ -100,39 +96,8 @@ def test_a_loaded_model_does_not_depend_on_its_files(saved):
     assert torch.equal(logits_of(model), expected)
 
 
-def test_transformers_alone_fails_rather_than_lose_weights(saved):
-    with pytest.raises((RuntimeError, ValueError), match="mismatch|sprat"):
-        transformers.AutoModelForCausalLM.from_pretrained(saved)
-
-
-def edit_config(change):
-    def edit(folder):
-        config = json.loads((folder / "config.json").read_text())
-        change(config)
-        (folder / "config.json").write_text(json.dumps(config))
-
-    return edit
-
-
-def edit_manifest(**changes):
-    return edit_config(lambda config: config["quantization_config"].update(changes))
-
-
 def edit_scheme(**changes):
     return edit_config(lambda config: config["quantization_config"]["schemes"][0].update(changes))
-
-
-def edit_tensors(change):
-    def edit(folder):
-        tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-        change(tensors)
-        safetensors.torch.save_file(tensors, folder / "model.safetensors")
-
-    return edit
-
-
-def cut(name):
-    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-40])
 
 
 UP = "model.layers.1.mlp.up_proj"
@@ -140,18 +105,22 @@ DAMAGE = {
     "model.safetensors is damaged": cut("model.safetensors"),
     "config.json is not valid JSON": cut("config.json"),
     "not a quantized model": edit_config(lambda config: config.pop("quantization_config")),
-    "no architecture 'Nothing'": edit_config(
-        lambda config: config.update(architectures=["Nothing"])
-    ),
-    "format version 2.*upgrade sprat": edit_manifest(format_version=2),
-    "cannot read quant_method 'hqq'": edit_manifest(quant_method="hqq"),
-    "schemes in config.json are malformed": edit_manifest(schemes=[{"layers": ["a"]}]),
+    "no architecture 'Nothing'": set_config(architectures=["Nothing"]),
+    "lists no architectures": set_config(architectures="LlamaForCausalLM"),
+    "does not describe a LlamaForCausalLM": set_config(hidden_size="48"),
+    "claims num_hidden_layers = 1000000000": set_config(num_hidden_layers=10**9),
+    "claims num_labels": set_config(num_labels=10**10),
+    "claims .* weights, the most in model.embed_tokens": set_config(vocab_size=10**13),
+    "lacks tensor model.layers.2": set_config(num_hidden_layers=3),
+    "format version 2.*upgrade sprat": set_quantization(format_version=2),
+    "cannot read quant_method 'hqq'": set_quantization(quant_method="hqq"),
+    "schemes in config.json are malformed": set_quantization(schemes=[{"layers": ["a"]}]),
     "unknown format 'w3'": edit_scheme(format="w3"),
     "layer model.nowhere": edit_scheme(layers=["model.nowhere"]),
     "weight_scale must be .* of shape": edit_scheme(group_size=32),
     f"lacks tensor {UP}.weight_scale": edit_tensors(lambda t: t.pop(f"{UP}.weight_scale")),
     "unexpected tensor extra": edit_tensors(lambda t: t.update(extra=torch.ones(1))),
-    "(?s)model.norm.*size mismatch": edit_tensors(
+    r"model.norm.weight must be .* of shape \[48\], but is .* \[3\]": edit_tensors(
         lambda t: t.update({"model.norm.weight": torch.ones(3)})
     ),
     f"(?s){UP}.*holds NaN": edit_tensors(lambda t: t[f"{UP}.weight_scale"].fill_(torch.nan)),
@@ -165,9 +134,24 @@ def test_damage_is_named(saved, words):
         sprat.load(saved)
 
 
-def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match="it has no config.json"):
+def test_a_config_cannot_claim_absurd_buffers(tmp_path):
+    config = transformers.GPTJConfig(vocab_size=64, n_embd=32, n_layer=1, n_head=2, rotary_dim=8)
+    sprat.save(sprat.quantize(transformers.GPTJForCausalLM(config)), tmp_path)
+    sprat.load(tmp_path)
+    set_config(n_positions=10**11)(tmp_path)
+    with pytest.raises(ValueError, match="claims buffers .*embed_positions"):
         sprat.load(tmp_path)
+
+
+def test_missing_files_are_named_and_pickles_never_opened(saved):
+    with pytest.raises(FileNotFoundError, match="there is no folder .*nowhere"):
+        sprat.load(saved / "nowhere")
+    (saved / "model.safetensors").rename(saved / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="no model.safetensors, .* never opens pickles"):
+        sprat.load(saved)
+    (saved / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match="it has no config.json"):
+        sprat.load(saved)
 
 
 def test_a_config_saved_on_windows_loads(saved):
@@ -189,6 +173,23 @@ def test_a_save_that_runs_out_of_room_loses_nothing(saved):
     assert {f.name: f.read_bytes() for f in saved.iterdir()} == before
     sprat.save(model, saved)
     assert {f.name for f in saved.iterdir()} == set(before)
+
+
+@pytest.mark.parametrize("renames", range(6))
+def test_a_save_that_is_interrupted_loses_nothing(saved, renames, monkeypatch):
+    before, rename, left = {f.name: f.read_bytes() for f in saved.iterdir()}, os.rename, [renames]
+
+    def interrupted(source, target):
+        rename(source, target)
+        left[0] -= 1
+        if left[0] == -1:
+            raise KeyboardInterrupt
+
+    model = MODELS["gpt2"]()
+    monkeypatch.setattr(os, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sprat.save(model, saved)
+    assert {f.name: f.read_bytes() for f in saved.iterdir()} == before
 
 
 def test_only_transformers_models_are_saved(tmp_path):

@@ -1,23 +1,28 @@
-"""Reads what `sprat.save` wrote."""
+"""Opens a quantized checkpoint, sprat's or another tool's, as a transformers model."""
 
-import json
+import ctypes
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from sprat.checkpoints.manifest import (
-    CONFIG_FILE,
-    CONFIG_KEY,
-    GENERATION_FILE,
-    WEIGHTS_FILE,
-    schemes_by_layer,
-)
+from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, local_folder, read_json
+from sprat.checkpoints.manifest import ManifestReader, record
+from sprat.checkpoints.methods import take_reader
+from sprat.checkpoints.names import adopt_names, linear_layers
+from sprat.checkpoints.reader import Reader
 from sprat.checkpoints.skeleton import build_skeleton
-from sprat.formats.elements import FLOAT_ELEMENTS
+from sprat.checkpoints.tensors import FLOATS, LayerTensors, Tensors, weight_files
+from sprat.formats.stored import check_input_order
+from sprat.nn import swap
 from sprat.nn.linear import Linear
+
+# Buffers that are now computed, and the scales of a quantized cache, which sprat keeps in float.
+_NEEDLESS = [r"rotary_emb\.inv_freq$", r"position_ids$", r"\.[kv]_(scale|zero_point)$"]
 
 
 def load(
@@ -25,90 +30,137 @@ def load(
     *,
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
+    revision: str | None = None,
 ) -> Any:
-    """Opens a saved model as a transformers model in eval mode, by default in its saved dtype.
+    """Opens a folder or a Hub name as a transformers model in eval mode.
 
-    The float model is never built. A damaged checkpoint raises ValueError.
+    It reads sprat's own checkpoints, GPTQ, AWQ and compressed-tensors, without requantizing and
+    without building the float model. `dtype` is by default the saved one, and `revision` a branch
+    or commit on the Hub. A checkpoint that is damaged, or that sprat cannot run, raises ValueError.
     """
-    import safetensors
-
-    if dtype is not None and dtype not in FLOAT_ELEMENTS:
+    if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be torch.float16, bfloat16 or float32, not {dtype!r}")
-    folder = Path(folder)
-    for file in (CONFIG_FILE, WEIGHTS_FILE):
-        if not (folder / file).is_file():
-            raise FileNotFoundError(f"cannot load {folder}: it has no {file}")
+    path = local_folder(folder, revision)
     try:
-        model = _quantized_skeleton(_read_json(folder / CONFIG_FILE), dtype)
-        _fill(model, folder / WEIGHTS_FILE, torch.device(device))
-        if model.can_generate() and (folder / GENERATION_FILE).is_file():
-            settings = _read_json(folder / GENERATION_FILE)
-            model.generation_config = type(model.generation_config).from_dict(settings)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"cannot load {folder}: {WEIGHTS_FILE} is damaged: {error}") from None
-    except ValueError as error:
-        raise ValueError(f"cannot load {folder}: {error}") from None
-    return model.to(device).eval()
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())  # From bytes, which allows a BOM.
-    except ValueError as error:
-        raise ValueError(f"{path.name} is not valid JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"{path.name} does not hold a JSON object")
-    return document
-
-
-def _quantized_skeleton(config: dict[str, Any], dtype: torch.dtype | None) -> Any:
-    schemes = schemes_by_layer(config.pop(CONFIG_KEY, None))
-    model = build_skeleton(config, dtype)
-    for name, scheme in schemes.items():
-        try:
-            model.set_submodule(name, Linear.from_linear(model.get_submodule(name), **scheme))
-        except (AttributeError, TypeError, ValueError) as error:
-            raise ValueError(f"layer {name}: {error}") from None
+        model, caveats = _load(path, torch.device(device), dtype)
+    except (FileNotFoundError, ValueError) as error:
+        kind = ValueError if isinstance(error, ValueError) else FileNotFoundError
+        raise kind(f"cannot load {folder}: {error}") from None
+    for caveat in sorted(caveats):
+        warnings.warn(f"sprat: in {folder}, {caveat}", stacklevel=2)
     return model
 
 
-def _fill(model: nn.Module, path: Path, device: torch.device) -> None:
-    """One module at a time, so that the stored and the packed weights are never both held whole."""
-    import safetensors
-
-    with safetensors.safe_open(path, framework="pt") as file:
-        sources = {name: name for name in file.keys()}  # noqa: SIM118
-        sources |= json.loads((file.metadata() or {}).get("aliases", "{}"))
-        expected = model.state_dict(keep_vars=True)
-        _check_names(set(expected), set(sources))
-
-        by_module: dict[str, list[str]] = {}
-        for name in expected:
-            by_module.setdefault(name.rpartition(".")[0], []).append(name)
-        parameters: dict[str, nn.Parameter] = {}
-
-        def read(name: str) -> torch.Tensor:
-            source, slot = sources[name], expected[name]
-            # Always a copy: the file is mapped, and may be overwritten while the model lives.
-            if not isinstance(slot, nn.Parameter):
-                return file.get_tensor(source).to(device, copy=True)  # type: ignore[no-any-return]
-            if source not in parameters:  # Tied parameters become one object again.
-                tensor = file.get_tensor(source).to(device, slot.dtype, copy=True)
-                parameters[source] = nn.Parameter(tensor, slot.requires_grad)
-            return parameters[source]
-
-        for prefix, names in by_module.items():
-            state = {name.rpartition(".")[2]: read(name) for name in names}
-            try:
-                model.get_submodule(prefix).load_state_dict(state, strict=False, assign=True)
-            except RuntimeError as error:
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                raise ValueError(f"layer {prefix}: {error}") from None
+def _load(folder: Path, device: torch.device, dtype: torch.dtype | None) -> tuple[Any, set[str]]:
+    if not (folder / CONFIG_FILE).is_file():
+        raise FileNotFoundError(f"it has no {CONFIG_FILE}")
+    config = read_json(folder / CONFIG_FILE)
+    reader = take_reader(config, folder)
+    tensors = Tensors(weight_files(folder))
+    model = build_skeleton(config, dtype, tensors)
+    adopt_names(model, tensors)
+    layers = linear_layers(model, tensors)
+    _check_fit(model, tensors, reader, layers)
+    caveats = set()
+    for layer in layers:
+        caveats.add(_fill_layer(model, layer, reader, device))
+        _release_freed_memory()
+    _fill_floats(model, tensors, device)
+    _check_nothing_is_left(model, tensors)
+    if model.can_generate() and (folder / GENERATION_FILE).is_file():
+        settings = read_json(folder / GENERATION_FILE)
+        try:
+            model.generation_config = type(model.generation_config).from_dict(settings)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise ValueError(f"{GENERATION_FILE} is malformed: {error}") from None
+    record(model)
+    return model.to(device).eval(), {caveat for caveat in caveats if caveat}
 
 
-def _check_names(expected: set[str], found: set[str]) -> None:
-    for names, fault in ((expected - found, "lacks"), (found - expected, "has the unexpected")):
-        if names:
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            raise ValueError(f"{WEIGHTS_FILE} {fault} tensor {min(names)}{more}")
+def _check_fit(model: Any, tensors: Tensors, reader: Reader, layers: list[LayerTensors]) -> None:
+    """For what would otherwise be reported as some missing tensor."""
+    if isinstance(reader, ManifestReader):
+        for name in sorted(map(str, reader.layers.keys() - {each.saved_name for each in layers})):
+            raise ValueError(f"layer {name} is quantized, but the model has no such linear layer")
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    for name in tensors.entries:
+        if re.search(r"\.experts\.\d+\.", name) and name.rpartition(".")[0] not in modules:
+            raise ValueError(
+                f"it holds each expert apart, as in {name}. transformers holds a layer's experts "
+                "as one float tensor, which sprat's kernels cannot run"
+            )
+
+
+def _fill_layer(
+    model: Any, layer: LayerTensors, reader: Reader, device: torch.device
+) -> str | None:
+    """One at a time, so that the stored and the packed weights are never both held whole."""
+    try:
+        saved = reader.read(layer)
+        if saved is None:
+            return None
+        stored, order = saved.stored.to(device), saved.input_order
+        stored.validate()
+        if order is not None:
+            order = check_input_order(order, stored.spec).to(device)
+        original, bias = model.get_submodule(layer.name), None
+        dtype = original.weight.dtype
+        if original.bias is not None or layer.has("bias"):
+            bias = layer.read("bias", FLOATS, [layer.out_features]).to(device, dtype)
+            if original.bias is None and not bias.any():  # AutoGPTQ gave every layer one.
+                bias = None
+    except ValueError as error:
+        raise ValueError(f"layer {layer.name}: {error}") from None
+    swap.replace(model, [layer.name], Linear(stored, bias, dtype, saved.activation, order))
+    return saved.caveat
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the holes that temporaries leave between the weights."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _fill_floats(model: Any, tensors: Tensors, device: torch.device) -> None:
+    """Tied tensors stay one object, unless the checkpoint has a copy for each name."""
+    ties: dict[torch.Tensor, list[str]] = {}
+    for named in (model.named_parameters, model.named_buffers):
+        for name, tensor in named(remove_duplicate=False):
+            if tensor.is_meta:
+                ties.setdefault(tensor, []).append(name)
+    loaded: dict[str, torch.Tensor] = {}
+    for slot, names in ties.items():
+        present = next((name for name in names if name in tensors.entries), names[0])
+        for name in names:
+            source = name if name in tensors.entries else present
+            key = tensors.entry(source).key
+            if key not in loaded:
+                loaded[key] = _read_like(slot, source, tensors, model, device)
+            tensors.pass_over(name)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, loaded[key])
+
+
+def _read_like(
+    slot: torch.Tensor, name: str, tensors: Tensors, model: Any, device: torch.device
+) -> torch.Tensor:
+    tensor = tensors.read(name, FLOATS if slot.is_floating_point() else [slot.dtype], slot.shape)
+    delicate = list(model._keep_in_fp32_modules_strict or [])
+    if slot.dtype == torch.float16:
+        delicate += model._keep_in_fp32_modules or []
+    dtype = torch.float32 if any(f".{part}." in f".{name}." for part in delicate) else slot.dtype
+    tensor = tensor.to(device, dtype)
+    return nn.Parameter(tensor, slot.requires_grad) if isinstance(slot, nn.Parameter) else tensor
+
+
+def _check_nothing_is_left(model: Any, tensors: Tensors) -> None:
+    needless = [*_NEEDLESS, *(model._keys_to_ignore_on_load_unexpected or [])]
+    computed = {name for name, _ in model.named_buffers()}
+    left = [
+        name
+        for name in tensors.unused()
+        if name not in computed and not any(re.search(pattern, name) for pattern in needless)
+    ]
+    if left:
+        more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+        raise ValueError(f"the checkpoint has the unexpected tensor {left[0]}{more}")

@@ -2,21 +2,17 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from sprat.checkpoints.manifest import (
-    CONFIG_FILE,
-    CONFIG_KEY,
-    GENERATION_FILE,
-    WEIGHTS_FILE,
-    describe,
-)
+from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
+from sprat.checkpoints.manifest import CONFIG_KEY, describe
+from sprat.checkpoints.publishing import publishing
 from sprat.formats.elements import dtype_name
+from sprat.nn.shares import Share, refuse_saving
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -33,15 +29,15 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             f"save takes a transformers model, not {type(model).__name__}; for other modules, "
             "save state_dict() with safetensors"
         )
+    if any(isinstance(module, Share) for module in model.modules()):
+        refuse_saving()
     documents = {CONFIG_FILE: _config_of(model)}
     if model.can_generate():
         documents[GENERATION_FILE] = json.loads(model.generation_config.to_json_string())
     tensors, aliases = _distinct_tensors(model)
 
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
-        staging = Path(name)
+    folder = Path(folder).expanduser()
+    with publishing(folder) as staging:
         for file, document in documents.items():
             (staging / file).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
         metadata = {"format": "pt", "aliases": json.dumps(aliases)}
@@ -51,7 +47,6 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
             raise OSError(f"cannot write {folder / WEIGHTS_FILE}: {error}") from None
         # safetensors may create its file for the owner alone.
         (staging / WEIGHTS_FILE).chmod((staging / CONFIG_FILE).stat().st_mode)
-        _publish(staging, folder, [WEIGHTS_FILE, *documents])
 
 
 def _config_of(model: Any) -> dict[str, Any]:
@@ -76,12 +71,3 @@ def _distinct_tensors(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[s
         else:
             aliases[name] = first
     return tensors, aliases
-
-
-def _publish(staging: Path, folder: Path, files: list[str]) -> None:
-    """Nothing is replaced until every file is wholly on disk."""
-    for file in files:
-        with open(staging / file, "rb") as written:
-            os.fsync(written.fileno())
-    for file in files:
-        os.replace(staging / file, folder / file)

@@ -4,7 +4,6 @@ import argparse
 import itertools
 import textwrap
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +11,8 @@ import torch
 import sprat
 from sprat.cli import measures
 from sprat.cli.options import add_layer_arguments, device_and_dtype, scheme_of
-from sprat.cli.table import format_table
+from sprat.cli.sources import open_float_model
+from sprat.cli.table import format_changes
 from sprat.nn.float_layers import check_pruning
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,9 +30,7 @@ _NEW_TOKENS = 48
 
 @dataclass(frozen=True)
 class _Result:
-    megabytes: float
-    tokens_a_second: float
-    perplexity: float | None = None
+    figures: dict[str, float]
     text: str | None = None
 
 
@@ -55,6 +53,8 @@ def run(options: argparse.Namespace) -> None:
     scheme = scheme_of(options, dtype)
     check_pruning(None, scheme, options.prune)
     model, tokenizer = _open_model(options.model, dtype)
+    if options.model and tokenizer is None:
+        raise ValueError(f"{options.model} has no tokenizer")
     model.to(device).eval()
 
     print("Running the original...", flush=True)
@@ -72,7 +72,8 @@ def run(options: argparse.Namespace) -> None:
         print(f"\n> {options.prompt}")
         for name, result in results.items():
             print(textwrap.fill(f"{name}: {result.text}", 88, subsequent_indent="  "))
-    print(f"\n{_comparison(results)}\n")
+    before, after = (result.figures for result in results.values())
+    print(f"\n{format_changes(options.format, before, after)}\n")
     layers = (module for module in model.modules() if isinstance(module, sprat.Linear))
     for kernel in sorted({str(sprat.explain(layer)) for layer in layers}):
         print(f"Kernel: {kernel}")
@@ -82,45 +83,27 @@ def _open_model(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
     """The model and its tokenizer, or random weights and None if the default cannot be fetched."""
     import transformers
 
-    source = name or DEFAULT_MODEL
-    if source.startswith((".", "/", "~")) and not Path(source).is_dir():
-        raise FileNotFoundError(f"there is no folder {source}")
-    print(f"Loading {source}...", flush=True)
     try:
-        cached = {"local_files_only": not Path(source).is_dir() and not hub_answers(source)}
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype, **cached)
-        return model, transformers.AutoTokenizer.from_pretrained(source, **cached)
+        return open_float_model(name or DEFAULT_MODEL, dtype)
     except OSError as error:
-        cause = str(error).splitlines()[0]
         if name is not None:
-            raise OSError(f"cannot load {name}: {cause}") from None
-        print(f"No network, or the model cannot be fetched: {cause}")
+            raise
+        print(f"No network, or the model cannot be fetched: {error}")
         print("Using random weights of the same shape, so there is no text or perplexity.")
     config = transformers.LlamaConfig(**_DEFAULT_SHAPE)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype), None
 
 
-def hub_answers(name: str) -> bool:
-    """One try, where the loaders would retry for minutes on a node with no network."""
-    import huggingface_hub
-
-    url = huggingface_hub.hf_hub_url(name, "config.json")
-    try:
-        huggingface_hub.get_session().head(url, timeout=15)
-    except Exception:  # Its HTTP library, and so the type, changes from version to version.
-        return False
-    return True
-
-
 def _measure(model: Any, tokenizer: Any, prompt: str) -> _Result:
-    megabytes = measures.size_in_bytes(model) / 1e6
+    figures = {"size (MB)": measures.size_in_bytes(model) / 1e6}
     if tokenizer is None:
         _, speed = measures.timed_generation(model, torch.arange(16)[None], _NEW_TOKENS)
-        return _Result(megabytes, speed)
+        return _Result(figures | {"tokens a second": speed})
     generated, speed = measures.timed_generation(model, _encode(tokenizer, prompt), _NEW_TOKENS)
     answer = itertools.takewhile(lambda token: token != tokenizer.eos_token_id, generated)
     perplexity = measures.perplexity(model, measures.sample_windows(tokenizer))
-    return _Result(megabytes, speed, perplexity, tokenizer.decode(list(answer)).strip())
+    figures |= {"tokens a second": speed, "perplexity": perplexity}
+    return _Result(figures, tokenizer.decode(list(answer)).strip())
 
 
 def _encode(tokenizer: Any, prompt: str) -> torch.Tensor:
@@ -132,16 +115,3 @@ def _encode(tokenizer: Any, prompt: str) -> torch.Tensor:
     if not ids:
         raise ValueError("the prompt is empty")
     return torch.tensor([ids])
-
-
-def _comparison(results: dict[str, _Result]) -> str:
-    rows = [["", *results, "ratio"]]
-    for label, field in [
-        ("size (MB)", "megabytes"),
-        ("tokens a second", "tokens_a_second"),
-        ("perplexity", "perplexity"),
-    ]:
-        before, after = (getattr(result, field) for result in results.values())
-        if before is not None:
-            rows.append([label, f"{before:.2f}", f"{after:.2f}", f"{after / before:.3f}"])
-    return format_table(rows)

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Sequence
 
 import sprat
-from sprat.cli import demo, doctor, modulefile, selftest
+from sprat.cli import demo, doctor, modulefile, quantize, selftest
 from sprat.cli.bench import command as bench
 
 _COMMANDS = {
     "demo": demo,
+    "quantize": quantize,
     "doctor": doctor,
     "selftest": selftest,
     "bench": bench,

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-_WINDOWS, _WINDOW_TOKENS = 4, 512
+WINDOW_TOKENS = 512
+_WINDOWS = 4
 _CALIBRATION_WINDOWS = 32
 _SAME_PARAGRAPH = 40  # Characters at its start.
 
@@ -18,9 +19,17 @@ def size_in_bytes(model: torch.nn.Module) -> int:
     return sum(t.nbytes for t in itertools.chain(model.parameters(), model.buffers()))
 
 
-def sample_windows(tokenizer: Any) -> torch.Tensor:
+def is_causal(model: Any) -> bool:
+    return type(model).__name__.endswith(("ForCausalLM", "LMHeadModel"))
+
+
+def window_for(model: Any) -> int:
+    return min(WINDOW_TOKENS, getattr(model.config, "max_position_embeddings", WINDOW_TOKENS))
+
+
+def sample_windows(tokenizer: Any, tokens: int = WINDOW_TOKENS) -> torch.Tensor:
     """English that every Python has: the start of its own language reference."""
-    return _windows(tokenizer, "\n".join(topics.values()), _WINDOWS)
+    return windows_of(tokenizer, "\n".join(topics.values()), _WINDOWS, tokens)
 
 
 def calibration_windows(tokenizer: Any) -> torch.Tensor:
@@ -28,13 +37,16 @@ def calibration_windows(tokenizer: Any) -> torch.Tensor:
     sample = tokenizer.decode(sample_windows(tokenizer).flatten())
     paragraphs = dict.fromkeys("\n".join(topics.values()).split("\n\n"))
     unseen = (text for text in paragraphs if text.strip()[:_SAME_PARAGRAPH] not in sample)
-    return _windows(tokenizer, "\n\n".join(unseen), _CALIBRATION_WINDOWS)
+    return windows_of(tokenizer, "\n\n".join(unseen), _CALIBRATION_WINDOWS, WINDOW_TOKENS)
 
 
-def _windows(tokenizer: Any, text: str, count: int) -> torch.Tensor:
-    needed = count * _WINDOW_TOKENS
+def windows_of(tokenizer: Any, text: str, count: int, tokens: int) -> torch.Tensor:
+    """The first `count` runs of `tokens`, or as many as the text has."""
+    needed = count * tokens
     ids = tokenizer(text[: 16 * needed], add_special_tokens=False, verbose=False)["input_ids"]
-    return torch.tensor(ids[:needed]).view(count, _WINDOW_TOKENS)
+    if len(ids) < tokens:
+        raise ValueError(f"the text has {len(ids)} tokens, and at least {tokens} are needed")
+    return torch.tensor(ids[:needed]).unfold(0, tokens, tokens)
 
 
 @torch.inference_mode()

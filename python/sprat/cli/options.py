@@ -11,7 +11,10 @@ from sprat.formats.scheme import Scheme
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_ELEMENTS}
 
 
-def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+def add_layer_arguments(
+    parser: argparse.ArgumentParser,
+    default_dtype: str = "bfloat16, or float16 on GPUs older than 8.0",
+) -> None:
     parser.add_argument("--format", default="w4a16", choices=sprat.formats())
     parser.add_argument(
         "--group-size",
@@ -22,9 +25,7 @@ def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--element", help="the weights' type in fp6 or fp8, such as e2m3 or e5m2")
     parser.add_argument("--input-element", help="the activations' type in fp8: e4m3 or e5m2")
     add_device_argument(parser)
-    parser.add_argument(
-        "--dtype", choices=_DTYPES, help="default: bfloat16, or float16 on GPUs older than 8.0"
-    )
+    parser.add_argument("--dtype", choices=_DTYPES, help=f"default: {default_dtype}")
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -58,10 +59,14 @@ def device_of(options: argparse.Namespace) -> torch.device:
     return device
 
 
+def dtype_of(options: argparse.Namespace) -> torch.dtype | None:
+    return _DTYPES.get(options.dtype)
+
+
 def device_and_dtype(options: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     device = device_of(options)
     lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return device, _DTYPES[options.dtype or ("float16" if lacks_bf16 else "bfloat16")]
+    return device, dtype_of(options) or (torch.float16 if lacks_bf16 else torch.bfloat16)
 
 
 def positive(text: str) -> int:

@@ -10,3 +10,11 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
         "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
         for label, *cells in rows
     )
+
+
+def format_changes(format: str, before: dict[str, float], after: dict[str, float]) -> str:
+    rows = [
+        [label, f"{old:.2f}", f"{after[label]:.2f}", f"{after[label] / old:.3f}"]
+        for label, old in before.items()
+    ]
+    return format_table([["", "original", format, "ratio"], *rows])

@@ -27,6 +27,7 @@ from sprat.formats.table import FORMATS
 # sprat stops at their shape, where it would only warn of an unknown name.
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
 CHANNEL_SCALES, POSITIONS = "weight_channel_scale", "weight_positions"
+INPUT_ORDER = "weight_input_order"
 
 # Far above any real weight. It lets kernels move a power of two between scales and sums.
 SCALE_LIMIT = 2.0**26
@@ -77,6 +78,10 @@ class WeightSpec:
     @property
     def row_codes(self) -> int:
         return 2 * -(-self.in_features // 4) if self.scheme.is_sparse else self.in_features
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(math.prod(part.shape) * part.dtype.itemsize for part in self.parts().values())
 
     def parts(self) -> dict[str, Part]:
         """In the order of SpratStored in kernels/abi/sprat.h."""
@@ -187,6 +192,18 @@ class StoredWeight:
         if scheme.element in FP8:
             top = (tensors[CODES] & 0x7F).max().view(TOKEN_DTYPES[scheme.element])
             check_magnitudes(top.float(), CODES)
+
+
+def check_input_order(order: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+    """Column k of the stored weight multiplies input `order[k]`."""
+    k = spec.in_features
+    if not spec.scheme.has_float_groups:
+        raise ValueError(f"{INPUT_ORDER} was given, but {spec.scheme.format} has none")
+    if (order.shape, order.dtype) != ((k,), torch.int32) or not (
+        order.is_meta or torch.equal(order.sort().values.cpu(), torch.arange(k).int())
+    ):
+        raise ValueError(f"{INPUT_ORDER} must be int32, and hold each of 0 to {k - 1} once")
+    return order
 
 
 def largest_size(values: torch.Tensor) -> torch.Tensor:

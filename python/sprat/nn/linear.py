@@ -13,10 +13,12 @@ from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.scheme import GroupSize
 from sprat.formats.stored import (
     CHANNEL_SCALES,
+    INPUT_ORDER,
     POSITIONS,
     SCALES,
     ZEROS,
     StoredWeight,
+    check_input_order,
 )
 from sprat.formats.weights import quantize_weight
 from sprat.nn.float_layers import check_pruning, checked_weight
@@ -44,6 +46,7 @@ class Linear(nn.Module):
         bias: torch.Tensor | None,
         dtype: torch.dtype,
         activation: str | None = None,
+        input_order: torch.Tensor | None = None,
     ) -> None:
         """Not public: the arguments may change."""
         super().__init__()
@@ -52,6 +55,7 @@ class Linear(nn.Module):
         self._dtype = dtype
         self._activation, self._activation_number = activation, activation_number(activation)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
+        self.register_buffer(INPUT_ORDER, input_order)
         self._hold(stored)
 
     @classmethod
@@ -110,7 +114,8 @@ class Linear(nn.Module):
         weight: torch.Tensor = operators.dequantize(
             self._packed, self._home, self._fields, dtype or self._dtype
         )
-        return weight
+        order = self._input_order
+        return weight if order is None else weight.index_select(1, order.argsort())
 
     @property
     def weight(self) -> torch.Tensor:
@@ -124,6 +129,11 @@ class Linear(nn.Module):
         sizes = {"in_features": self.in_features, "out_features": self.out_features}
         settings = {**sizes, "bias": self.bias is not None, **self._options()}
         return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+    @property
+    def _input_order(self) -> torch.Tensor | None:
+        """Only for checkpoints whose groups are not runs of inputs, as with GPTQ's `desc_act`."""
+        return self._buffers[INPUT_ORDER]
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `from_linear` that make a layer of this kind."""
@@ -140,6 +150,9 @@ class Linear(nn.Module):
     ) -> torch.Tensor:
         """With `token_scales`, x is rounded already, and the result is of `dtype`."""
         packed, forced = self._buffers["_packed"], forcing.backend
+        order = self._buffers[INPUT_ORDER]
+        if order is not None and x.shape[-1:] == order.shape:  # The operator refuses other shapes.
+            x = x.index_select(-1, order)
         backend = self._routes.get((forced, dtype or x.dtype))
         rest = (self._fields, activation, token_scales, int(FLOAT_ELEMENTS[dtype]) if dtype else 0)
         y: torch.Tensor
@@ -211,22 +224,31 @@ class Linear(nn.Module):
                 f"{foreign[0]} was given, but the layer has none: {self.extra_repr()}"
             )
         elif tensors:
+            assign = local_metadata.get("assign_to_params_buffers", False)
             try:
-                self._replace_weight(tensors, local_metadata.get("assign_to_params_buffers", False))
+                self._replace_weight(tensors, rest.get(prefix + INPUT_ORDER), assign)
             except ValueError as error:
                 error_msgs.append(f"{prefix}{error}")
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    def _replace_weight(self, tensors: dict[str, torch.Tensor], assign: bool) -> None:
+    def _replace_weight(
+        self, tensors: dict[str, torch.Tensor], order: torch.Tensor | None, assign: bool
+    ) -> None:
         stored = StoredWeight(self._spec, tensors).with_own_scale_dtype()
         stored.validate()
+        if order is not None:
+            check_input_order(order, stored.spec)
         previous = self._packed
         self._hold(stored.to(stored.device if assign else previous.device))
         if not assign:  # In place, as for a parameter: a captured CUDA graph holds the address.
             with torch.inference_mode(previous.is_inference()):
                 self._packed = previous.copy_(self._packed)
+        if order is None or self._input_order is None:  # Or it is loaded as any buffer is.
+            self._buffers[INPUT_ORDER] = (
+                order if order is None else order.to(self._packed.device, copy=True)
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles hold the portable form, since they may open on another device."""

@@ -1,7 +1,9 @@
 """Finds and replaces a model's float linear layers."""
 
+import contextlib
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 import torch
@@ -18,10 +20,31 @@ def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str,
     for name, module in model.named_modules(remove_duplicate=False):
         if is_replaceable(module):
             layers.setdefault(module, []).append(name)
-    chosen = [names for names in layers.values() if not any(_matches(names, p) for p in patterns)]
+    chosen = [names for names in layers.values() if not any(matches(names, p) for p in patterns)]
     if not chosen:
         raise ValueError("the model has no float linear layer left to quantize")
     return {names[0]: names for names in chosen}
+
+
+def warn_of_float_experts(model: nn.Module) -> None:
+    """transformers holds all of a layer's experts as one tensor, which is no linear layer."""
+    stacks = {name: p for name, p in model.named_parameters() if p.dim() == 3 and "expert" in name}
+    if stacks:
+        kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in stacks})
+        share = sum(p.numel() for p in stacks.values()) / sum(p.numel() for p in model.parameters())
+        warnings.warn(
+            f"sprat: the experts are not linear layers, so {' and '.join(kinds)} are left in "
+            f"float: {share:.0%} of the float weights",
+            stacklevel=3,
+        )
+
+
+@contextlib.contextmanager
+def naming(layer: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"cannot quantize {layer}: {error}") from None
 
 
 def weight_at(model: nn.Module, name: str) -> torch.Tensor:
@@ -37,7 +60,7 @@ def replace(model: nn.Module, names: list[str], layer: Linear) -> None:
         model.config.tie_word_embeddings = False  # type: ignore[union-attr]
 
 
-def _matches(names: Iterable[str], pattern: str) -> bool:
+def matches(names: Iterable[str], pattern: str) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
 
 
@@ -45,7 +68,7 @@ def _checked(model: nn.Module, skip: Iterable[str]) -> list[str]:
     patterns = [skip] if isinstance(skip, str) else list(skip)
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for pattern in patterns:
-        if not _matches(names, pattern):
+        if not matches(names, pattern):
             warnings.warn(f"sprat: skip names {pattern!r}, which is not in the model", stacklevel=4)
     return patterns
 

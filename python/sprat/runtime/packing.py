@@ -1,7 +1,5 @@
 """Between the portable form and a back end's private one, which is a single run of bytes."""
 
-import math
-
 import torch
 
 from sprat.formats.stored import StoredWeight, WeightSpec
@@ -10,7 +8,7 @@ from sprat.runtime.backends import REFERENCE
 
 def packed_bytes(spec: WeightSpec, backend: str) -> int:
     if backend == REFERENCE:
-        return sum(math.prod(part.shape) * part.dtype.itemsize for part in spec.parts().values())
+        return spec.size_in_bytes
     return int(torch.ops.sprat.packed_bytes(backend, spec.fields()))
 
 

@@ -1,0 +1,53 @@
+"""The `quantization_config` that transformers takes and saves."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from sprat.checkpoints.manifest import METHOD
+from sprat.formats.scheme import GroupSize, Scheme
+from sprat.nn.float_layers import check_pruning
+
+
+class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """Has `from_pretrained` quantize each weight as it is read. The arguments are `quantize`'s."""
+
+    def __init__(
+        self,
+        format: str = "w4a16",
+        *,
+        group_size: GroupSize = "auto",
+        zero_point: bool | None = None,
+        element: str | None = None,
+        input_element: str | None = None,
+        skip: Iterable[str] | None = None,
+        prune: Literal["magnitude"] | None = None,
+    ) -> None:
+        self.quant_method, self.format, self.prune = METHOD, format, prune
+        self.group_size, self.zero_point = group_size, zero_point
+        self.element, self.input_element = element, input_element
+        self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
+        self._manifest: dict[str, Any] | None = None  # Set once there is a quantized model.
+        check_pruning(None, Scheme.of(format, **self._options()), prune)
+
+    @classmethod
+    def from_dict(
+        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> Self | tuple[Self, dict[str, Any]]:
+        if "format_version" in config_dict:
+            config = cls()
+            config._manifest = copy.deepcopy(config_dict)
+        else:
+            config = cls(**{k: v for k, v in config_dict.items() if k != "quant_method"})
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
+
+    def to_dict(self) -> dict[str, Any]:
+        request = {name: value for name, value in vars(self).items() if name != "_manifest"}
+        return copy.deepcopy(self._manifest or request)
+
+    def _options(self) -> dict[str, Any]:
+        names = ("group_size", "zero_point", "element", "input_element")
+        return {name: getattr(self, name) for name in names}

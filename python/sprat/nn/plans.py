@@ -1,0 +1,88 @@
+"""Which of a model's layers are split which way, and into how many shares they can be."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from sprat.formats.slicing import input_share_spec
+from sprat.nn import swap
+from sprat.nn.float_layers import float_weight, is_replaceable
+from sprat.nn.linear import Linear
+from sprat.nn.shares import Share
+
+COLUMN, ROW = "column", "row"
+_LLAMA_ATTENTION = {"q_proj": COLUMN, "k_proj": COLUMN, "v_proj": COLUMN, "o_proj": ROW}
+_LLAMA_MLP = {"gate_proj": COLUMN, "up_proj": COLUMN, "down_proj": ROW}
+_MOST_SHARES_LISTED = 64
+
+
+class Split(NamedTuple):
+    way: str
+    head: int = 1  # Features that must stay together.
+
+
+def splits_of(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, Split]:
+    if any(isinstance(module, Share) for module in model.modules()):
+        raise ValueError("the model is sharded already")
+    return _llama_splits(model) if plan is None else _planned_splits(model, plan)
+
+
+def check_degree(model: nn.Module, splits: dict[str, Split], count: int) -> None:
+    if cause := _refusal(model, splits, count):
+        counts = range(1, _MOST_SHARES_LISTED + 1)
+        working = ", ".join(str(c) for c in counts if not _refusal(model, splits, c))
+        raise ValueError(f"cannot shard {count} ways: {cause}. The degrees that work are {working}")
+
+
+def _is_layer(module: nn.Module | None) -> bool:
+    return isinstance(module, Linear) or (module is not None and is_replaceable(module))
+
+
+def _planned_splits(model: nn.Module, plan: Mapping[str, str]) -> dict[str, Split]:
+    layers = [name for name, module in model.named_modules() if _is_layer(module)]
+    splits: dict[str, Split] = {}
+    for pattern, way in plan.items():
+        if way not in (COLUMN, ROW):
+            raise ValueError(f"the plan for {pattern!r} must be 'column' or 'row'; got {way!r}")
+        names = [name for name in layers if swap.matches([name], pattern)]
+        if not names:
+            raise ValueError(f"the plan names {pattern!r}, which is no linear layer of the model")
+        splits = dict.fromkeys(names, Split(way)) | splits
+    return splits
+
+
+def _llama_splits(model: nn.Module) -> dict[str, Split]:
+    splits: dict[str, Split] = {}
+    for prefix, module in model.named_modules():
+        children = dict(module.named_children())
+        for ways in (_LLAMA_ATTENTION, _LLAMA_MLP):
+            if not all(_is_layer(children.get(name)) for name in ways):
+                continue
+            head = getattr(module, "head_dim", 1) if ways is _LLAMA_ATTENTION else 1
+            for name, parameter in module.named_parameters():
+                # A norm within each head is the same in every share.
+                if name.partition(".")[0] not in ways and parameter.numel() != head:
+                    raise ValueError(f"the Llama plan cannot split {prefix}.{name}; give a plan")
+            splits |= {f"{prefix}.{name}".lstrip("."): Split(ways[name], head) for name in ways}
+    if not splits:
+        names = ", ".join([*_LLAMA_ATTENTION, *_LLAMA_MLP])
+        raise ValueError(f"the model does not have Llama's layers ({names}); give a plan")
+    return splits
+
+
+def _refusal(model: nn.Module, splits: dict[str, Split], count: int) -> str:
+    for name, (way, head) in splits.items():
+        layer = model.get_submodule(name)
+        weight = layer.weight if isinstance(layer, Linear) else float_weight(layer)
+        assert weight is not None
+        features = weight.shape[way == ROW]
+        if features % (count * head):
+            unit = "heads" if head > 1 else "inputs" if way == ROW else "outputs"
+            return f"{name} has {features // head} {unit}"
+        if way == ROW and isinstance(layer, Linear):
+            try:
+                input_share_spec(layer._spec, count)
+            except ValueError as error:
+                return f"{name} has {features} inputs, and {error}"
+    return ""

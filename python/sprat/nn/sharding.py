@@ -1,0 +1,79 @@
+"""Tensor parallelism."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from sprat.formats.slicing import input_share, output_share
+from sprat.nn.float_layers import float_weight
+from sprat.nn.linear import Linear
+from sprat.nn.plans import ROW, check_degree, splits_of
+from sprat.nn.shares import ColumnShare, RowShare, Share, refuse_saving
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Model:
+    """Keeps this process's share of each planned layer, and moves the model to its device.
+
+    Every process of `mesh`, a one-dimensional `DeviceMesh`, calls this on the same model. `plan`
+    maps names, as in `quantize`'s `skip`, to "column" or "row"; the first that matches counts. A
+    column layer gives a run of its outputs, and a row layer takes such a run and gives the sum over
+    all processes. The default plan is for Llama-style models. If one is refused, none is split.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh; got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f"the mesh has {mesh.ndim} dimensions; pick one, as in mesh['tp']")
+    splits = splits_of(model, plan)
+    check_degree(model, splits, mesh.size())
+    device = torch.empty(0, device=mesh.device_type).device
+    for name, split in splits.items():
+        layer = model.get_submodule(name)
+        share = _row_share if split.way == ROW else _column_share
+        model.set_submodule(name, share(layer, mesh.get_group(), device).train(layer.training))
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained = refuse_saving  # type: ignore[assignment]
+    return model.to(device)
+
+
+def _column_share(layer: Any, group: Any, device: torch.device) -> Share:
+    index, count = group.rank(), group.size()
+    local: nn.Module
+    if isinstance(layer, Linear):
+        stored = output_share(layer._stored(), index, count).to(device)
+        local = Linear(stored, None, layer._dtype, layer._activation, layer._input_order)
+    else:
+        local = _float_share(layer, 0, index, count)
+    if layer.bias is not None:
+        local.bias = _part_of(layer.bias, 0, index, count)
+    return ColumnShare(local, group)
+
+
+def _row_share(layer: Any, group: Any, device: torch.device) -> Share:
+    index, count = group.rank(), group.size()
+    if not isinstance(layer, Linear):
+        return RowShare(_float_share(layer, 1, index, count), group, layer.bias)
+    local = Linear(input_share(layer._stored(), index, count).to(device), None, layer._dtype)
+    order = layer._input_order
+    picks = None if order is None else order.chunk(count)[index].clone()
+    return RowShare(local, group, layer.bias, layer._activation, picks)
+
+
+def _float_share(layer: nn.Module, dim: int, index: int, count: int) -> nn.Linear:
+    whole = float_weight(layer)
+    assert whole is not None
+    weight = _part_of(whole, dim, index, count)
+    local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    local.weight = weight
+    return local
+
+
+def _part_of(whole: torch.Tensor, dim: int, index: int, count: int) -> nn.Parameter:
+    """A copy, so that the whole can be freed."""
+    part = whole.detach().chunk(count, dim)[index].clone(memory_format=torch.contiguous_format)
+    return nn.Parameter(part, whole.requires_grad)

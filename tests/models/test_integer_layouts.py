@@ -1,0 +1,163 @@
+"""Single layers in other tools' integer layouts, packed here a field at a time."""
+
+import copy
+import random
+
+import pytest
+import safetensors.torch
+import torch
+
+import sprat
+from sprat.checkpoints.foreign.awq import AwqReader
+from sprat.checkpoints.foreign.compressed_tensors import CompressedTensorsReader
+from sprat.checkpoints.foreign.gptq import GptqReader
+from sprat.checkpoints.foreign.settings import Settings
+from sprat.checkpoints.tensors import LayerTensors, Tensors
+
+TRUSTED = {"quantizer": ["gptqmodel:2.2.0"]}
+
+
+def words(fields, bits, places=None):
+    """Along the last dimension. As sums, so that a field of -1 borrows from its neighbours."""
+    count = 32 // bits
+    padded = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % count))
+    shifts = bits * torch.tensor(places or range(count))
+    return (padded.unflatten(-1, (-1, count)) << shifts).sum(-1).int()
+
+
+class Weight:
+    def __init__(self, n, k, bits=4, group_size=64, shuffled=False):
+        self.n, self.k, self.bits, self.group_size = n, k, bits, group_size
+        self.groups = torch.arange(k) // (k if group_size == -1 else group_size)
+        shape = (n, int(self.groups.max()) + 1)
+        if shuffled:
+            self.groups = self.groups[torch.randperm(k)]
+        self.codes, self.zeros = (torch.randint(1 << bits, size) for size in ((n, k), shape))
+        self.scales = torch.randn(shape).half()
+
+    def values(self):
+        return self.scales.float()[:, self.groups] * (self.codes - self.zeros[:, self.groups])
+
+    def gptq(self, version, **more):
+        tensors = {
+            "qweight": words(self.codes, self.bits).T,
+            "qzeros": words(self.zeros.T - (2 - version), self.bits),
+            "scales": self.scales.T,
+            "g_idx": self.groups.int(),
+        }
+        layout = {"checkpoint_format": "gptq" if version == 1 else "gptq_v2", "sym": False}
+        return (
+            GptqReader,
+            tensors,
+            {"bits": self.bits, "group_size": self.group_size} | layout | more,
+        )
+
+    def awq(self):
+        places = [[0, 2, 4, 6, 1, 3, 5, 7].index(column) for column in range(8)]
+        tensors = {
+            "qweight": words(self.codes.T, 4, places),
+            "qzeros": words(self.zeros.T, 4, places),
+            "scales": self.scales.T,
+        }
+        return AwqReader, tensors, {"group_size": self.group_size}
+
+    def compressed(self, packed_zeros=True):
+        signed = (self.zeros - (1 << self.bits - 1)).char()
+        tensors = {
+            "weight_packed": words(self.codes, self.bits),
+            "weight_zero_point": words(self.zeros.T, self.bits).T if packed_zeros else signed,
+            "weight_scale": self.scales,
+            "weight_g_idx": self.groups.int(),
+        }
+        weights = {"num_bits": self.bits, "group_size": self.group_size, "symmetric": False}
+        group = {"targets": ["Linear"], "weights": weights}
+        return CompressedTensorsReader, tensors, {"config_groups": {"only": group}}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(weight, reader, tensors, settings):
+        path = tmp_path / "layer.safetensors"
+        safetensors.torch.save_file({f"a.{k}": t.contiguous() for k, t in tensors.items()}, path)
+        file = Tensors([path])
+        layer = LayerTensors(file, "a", weight.n, weight.k, "Linear")
+        saved = reader(Settings(settings, "the test")).read(layer)
+        saved.stored.validate()
+        return sprat.Linear(saved.stored, None, torch.float32, input_order=saved.input_order)
+
+    return read
+
+
+def test_random_layers_decode_exactly(read):
+    choose = random.Random(0).choice
+    for _ in range(60):
+        shape = choose([1, 8, 12, 33]), choose([32, 100, 128, 576, 1031])
+        bits, shuffled = choose([4, 8]), choose([False, True])
+        weight = Weight(*shape, bits, choose([-1, 32, 64, 96, 128, 512]), shuffled)
+        files = [weight.gptq(1, meta=TRUSTED), weight.gptq(2)]
+        files += [weight.compressed(), weight.compressed(packed_zeros=False)]
+        for file in files + [weight.awq()] * (bits == 4 and not shuffled):
+            assert torch.equal(read(weight, *file).dequantize(), weight.values())
+
+
+def test_packed_zero_points_of_twelve_channels(read):
+    weight = Weight(12, 128, group_size=64)
+    for file in (weight.gptq(2), weight.awq(), weight.compressed()):
+        assert torch.equal(read(weight, *file).dequantize(), weight.values())
+
+
+def test_code_8_is_zero_in_both_versions_and_a_mislabelled_file_is_refused(read):
+    weight = Weight(8, 64)
+    weight.codes[:] = weight.zeros[:] = 8
+    for version, word in [(1, 0x77777777), (2, 0x88888888 - (1 << 32))]:
+        reader, tensors, settings = weight.gptq(version, sym=True)
+        assert tensors["qzeros"].item() == word
+        assert not read(weight, reader, tensors, settings).dequantize().any()
+        with pytest.raises(ValueError, match="contradictory"):
+            read(weight, reader, tensors, weight.gptq(3 - version, sym=True)[2])
+
+
+def test_a_zero_point_of_0_in_version_1_depends_on_the_writer(read):
+    weight = Weight(8, 64)
+    weight.zeros[:, 0] = torch.tensor([8, 0, 8, 8, 8, 8, 8, 8])
+    reader, tensors, settings = weight.gptq(1)
+    assert tensors["qzeros"].item() == 0x777776F7
+    for meta in (TRUSTED, {"quantizer": "gptqmodel:0.9.1"}):
+        layer = read(weight, reader, tensors, settings | {"meta": meta})
+        assert torch.equal(layer.dequantize(), weight.values())
+    tensors["qzeros"][:] = 0xFFFFFFF7 - (1 << 32)  # As AutoGPTQ leaves it.
+    with pytest.raises(ValueError, match="has overwritten its neighbours"):
+        read(weight, reader, tensors, settings)
+
+
+def test_groups_of_16_are_refused(read):
+    weight = Weight(8, 64, group_size=16)
+    with pytest.raises(ValueError, match="groups of 16 do not fit w4a16"):
+        read(weight, *weight.gptq(2))
+
+
+def test_a_shuffled_layer_is_right_in_every_way_of_using_it(read, backend):
+    weight = Weight(24, 200, shuffled=True)
+    weight.scales = 2.0 ** torch.randint(-2, 0, weight.scales.shape).half()
+    layer = copy.deepcopy(read(weight, *weight.gptq(2))).to(backend.device, backend.dtype)
+    x = torch.randint(-1, 2, (2, 3, 200)).to(backend.device, backend.dtype).requires_grad_()
+    values = weight.values().to(backend.device)
+    y = layer(x)
+    assert torch.equal(y, (x.float() @ values.T).to(x.dtype))
+    y.sum().backward()
+    assert torch.equal(x.grad[0, 0], values.sum(0).to(x.dtype))
+    with pytest.raises(RuntimeError, match="last dimension must be 200"):
+        layer(x.new_zeros(1, 208))
+
+
+def test_an_input_order_comes_and_goes_with_the_state_dict(read):
+    weights = [Weight(8, 128, shuffled=shuffled) for shuffled in (False, True, True, False)]
+    layer, *others = (read(weight, *weight.gptq(2)) for weight in weights)
+    for other in others:
+        layer.load_state_dict(other.state_dict())
+        assert torch.equal(layer.dequantize(), other.dequantize())
+    with pytest.raises(RuntimeError, match="hold each of 0 to 127 once"):
+        layer.load_state_dict(
+            others[0].state_dict() | {"weight_input_order": torch.ones(128).int()}
+        )
+    assert torch.equal(layer.dequantize(), weights[-1].values())

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import sprat
+from support import TESTS, run_python
+
+# Loading a tiny model first brings in all that is imported on first use.
+PEAK = """
+import re, sys, sprat
+def status(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+sprat.load(sys.argv[1])
+imports = status("VmRSS")
+model = sprat.load(sys.argv[2])
+print(status("VmHWM") - imports)
+"""
+
+
+def write_gptq(folder, blocks):
+    """With shuffled groups, which take the most work."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
+    config = transformers.LlamaConfig(
+        **sizes, vocab_size=4096, num_hidden_layers=blocks, architectures=["LlamaForCausalLM"]
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        if "_proj" not in name:
+            tensors[name] = torch.ones(parameter.shape, dtype=torch.float16)
+            continue
+        (n, k), layer = parameter.shape, name.removesuffix("weight")
+        tensors[f"{layer}qweight"] = torch.ones(k // 8, n, dtype=torch.int32)
+        tensors[f"{layer}qzeros"] = torch.ones(k // 128, n // 8, dtype=torch.int32)
+        tensors[f"{layer}scales"] = torch.ones(k // 128, n, dtype=torch.float16)
+        tensors[f"{layer}g_idx"] = torch.randperm(k).int() // 128
+    folder.mkdir()
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
+    document = config.to_dict() | {"dtype": "float16", "quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(document))
+
+
+@pytest.mark.subprocess
+@pytest.mark.parametrize(("writer", "blocks"), [("sprat", 6), ("gptq", 6), ("gptq", 85)])
+def test_loading_takes_little_more_memory_than_the_checkpoint(writer, blocks, tmp_path):
+    folder = tmp_path / "model"
+    write_gptq(folder, blocks)
+    if writer == "sprat":
+        sprat.save(sprat.load(folder), folder)
+    tiny = TESTS / "models" / "fixtures" / "other_tools" / "gptq-v1-desc-act"
+    peak, weights = int(run_python("-c", PEAK, tiny, folder).stdout), folder / "model.safetensors"
+    ratio = peak / weights.stat().st_size
+    print(f"{peak / 1e6:.0f} MB, {ratio:.3f} times the checkpoint")
+    weights.unlink()
+    assert 0.8 < ratio <= 1.3

@@ -1,0 +1,293 @@
+"""Checkpoints that other tools wrote. fixtures/other_tools/make.py says how."""
+
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+import sprat
+from checkpoint_edits import (
+    cut,
+    edit_config,
+    edit_json,
+    edit_tensors,
+    set_config,
+    set_quantization,
+)
+from support import TESTS, float_layer, relative_error, run_python
+
+FIXTURES = TESTS / "models" / "fixtures" / "other_tools"
+FORMATS = {
+    "awq": {"w4a16"},
+    "gptq-signed": {"w4a16"},
+    "gptq-v1-desc-act": {"w4a16"},
+    "gptq-v2-dynamic": {"w4a16", "w8a16"},
+    "ct-w4a16": {"w4a16"},
+    "ct-actorder": {"w4a16"},
+    "ct-mixed": {"w4a16", "w8a16"},
+    "ct-w8a8": {"w8a8"},
+    "ct-fp8-channel": {"fp8"},
+    "ct-fp8-tensor": {"fp8"},
+    "ct-mxfp4": {"mxfp4"},
+    "ct-mxfp8a16": {"mxfp8a16"},
+    "ct-nvfp4a16": {"nvfp4a16"},
+    "ct-sparse": {"w16a16-2:4"},
+    "ct-sparse-fp8": {"fp8-2:4"},
+    "ct-sparse-w8a8": {"w8a8-2:4"},
+}
+# The writers ran in bf16, which moves logits by about 1%, and did not round the layers' inputs.
+BF16_ERROR = 0.02
+INPUT_ERRORS = {"w8a8": 0.05, "fp8": 0.12, "mxfp4": 0.5}
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+def layers_of(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, sprat.Linear)}
+
+
+def error_of(model, name):
+    expected = safetensors.torch.load_file(FIXTURES / "expected" / f"{name}.safetensors")
+    with torch.no_grad():
+        logits = model(expected["input_ids"].to(model.device)).logits
+    return relative_error(logits, expected["logits"])
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda name: shutil.copytree(FIXTURES / name, tmp_path / name)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_are_those_that_the_writer_decodes(name):
+    model = sprat.load(FIXTURES / name, dtype=torch.float32)
+    assert {layer._spec.scheme.format for layer in layers_of(model).values()} == FORMATS[name]
+    for path, layer in layers_of(model).items():
+        model.set_submodule(path, float_layer(layer.dequantize(), layer.bias))
+    assert error_of(model, name) < BF16_ERROR
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_kernels_give_the_logits(name, device, request, monkeypatch):
+    monkeypatch.setenv("SPRAT_STRICT", "1")
+    device = request.getfixturevalue("gpu") if device == "gpu" else device
+    model = sprat.load(FIXTURES / name, device=device)
+    allowed = INPUT_ERRORS.get(min(FORMATS[name]).removesuffix("-2:4"), BF16_ERROR)
+    assert error_of(model, name) < allowed
+
+
+@pytest.mark.parametrize("name", ["gptq-v1-desc-act", "ct-mixed", "ct-sparse-fp8"])
+def test_they_can_be_saved_as_sprats_own(name, tmp_path):
+    import transformers
+
+    model = sprat.load(FIXTURES / name)
+    sprat.save(model, tmp_path)
+    assert_same_weights(sprat.load(tmp_path), model)
+    assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
+def as_side_file(name, settings, weights="model.safetensors"):
+    def edit(folder):
+        set_quantization()(folder)
+        edit_config(lambda config: config.pop("quantization_config"))(folder)
+        (folder / name).write_text(json.dumps(settings))
+        (folder / "model.safetensors").rename(folder / weights)
+
+    return edit
+
+
+def saved_as(encoding):
+    def edit(folder):
+        for path in folder.glob("*.json"):
+            path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+
+    return edit
+
+
+def renamed(old, new):
+    return edit_config(lambda config: config.update({new: config.pop(old)}))
+
+
+def add_relics(tensors):
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
+    tensors[f"{DOWN}.bias"] = torch.zeros(64).half()
+    del tensors[f"{DOWN}.g_idx"]
+
+
+def drop_prefix(tensors):
+    for name in list(tensors):
+        tensors[name.removeprefix("model.")] = tensors.pop(name)
+
+
+def widen_scales(tensors):
+    tensors[f"{DOWN}.scales"] = tensors[f"{DOWN}.scales"].float()
+
+
+SPELLINGS = {
+    "a BOM and CRLF": ("ct-mixed", saved_as("utf-8-sig")),
+    "UTF-16": ("gptq-v1-desc-act", saved_as("utf-16")),
+    "AutoGPTQ's files": (
+        "gptq-signed",
+        as_side_file("quantize_config.json", {"bits": 4, "group_size": 32}, "4bit.safetensors"),
+    ),
+    "AutoAWQ's first keys": (
+        "awq",
+        as_side_file(
+            "quant_config.json",
+            {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"},
+        ),
+    ),
+    "capitals": (
+        "gptq-signed",
+        as_side_file(
+            "quantization_config.json",
+            {"Quant_Method": "GPTQ", "BITS": 4, "Group_Size": 32, "format": "GPTQ", "sym": None},
+        ),
+    ),
+    "compression_config": ("ct-w4a16", renamed("quantization_config", "compression_config")),
+    "torch_dtype": ("ct-w4a16", renamed("dtype", "torch_dtype")),
+    "no dtype": ("ct-w4a16", set_config(dtype=None)),
+    "LLaMA": ("awq", set_config(architectures=["LLaMAForCausalLM"])),
+    "desc_act denied": ("gptq-v1-desc-act", set_quantization(desc_act=False)),
+    "tensors of old writers": ("gptq-signed", edit_tensors(add_relics)),
+    "saved without its head": ("awq", edit_tensors(drop_prefix)),
+    "fp32 scales": ("awq", edit_tensors(widen_scales)),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_other_spellings_load_alike(spelling, copy_of):
+    name, edit = SPELLINGS[spelling]
+    folder = copy_of(name)
+    edit(folder)
+    assert_same_weights(sprat.load(folder), sprat.load(FIXTURES / name))
+
+
+def edit_group(section, **changes):
+    def change(config):
+        (group,) = config["quantization_config"]["config_groups"].values()
+        group[section] = {**(group[section] or {}), **changes}
+
+    return edit_config(change)
+
+
+def fill(part, value):
+    return edit_tensors(lambda tensors: tensors[f"{DOWN}.{part}"].fill_(value))
+
+
+def drop(part):
+    return edit_tensors(lambda tensors: tensors.pop(f"{DOWN}.{part}"))
+
+
+def drop_shard(folder):
+    min(folder.glob("model-*.safetensors")).unlink()
+
+
+def add_expert(tensors):
+    tensors["model.layers.0.mlp.experts.0.up_proj.qweight"] = torch.ones(1).int()
+
+
+INDEX = "model.safetensors.index.json"
+REFUSALS = {
+    "GPTQ in the 'bitblas' layout": (
+        "gptq-signed",
+        set_quantization(checkpoint_format="bitblas"),
+    ),
+    "GPTQ in the 'marlin' layout": ("gptq-signed", set_quantization(is_marlin_format=True)),
+    "pack_dtype int16": ("gptq-signed", set_quantization(pack_dtype="int16")),
+    "4 and 8 bits, not 3": ("gptq-signed", set_quantization(bits=3)),
+    "bits in config.json must be a whole number; got '4'": ("awq", set_quantization(bits="4")),
+    "group_size must be positive": ("gptq-signed", set_quantization(group_size=0)),
+    r"scales must be .* of shape \[1, 64\]": ("gptq-signed", set_quantization(group_size=64)),
+    "contradictory: it claims symmetric GPTQ v2": (
+        "gptq-signed",
+        set_quantization(format="gptq_v2"),
+    ),
+    "format is both 'gptq_v2' and 'gptq'": (
+        "gptq-v2-dynamic",
+        edit_json(
+            "quantize_config.json", lambda c: c.update(format="gptq", checkpoint_format=None)
+        ),
+    ),
+    "rule '-:model' leaves it in float": ("gptq-signed", set_quantization(dynamic={"-:model": {}})),
+    "not a regular expression": ("gptq-signed", set_quantization(dynamic={"(": {}})),
+    "g_idx runs from 3 to 3, but the groups are 0 to 2": ("gptq-v1-desc-act", fill("g_idx", 3)),
+    "g_idx runs from -1": ("ct-actorder", fill("weight_g_idx", -1)),
+    "does not give each group 32 inputs": ("gptq-v1-desc-act", fill("g_idx", 0)),
+    f"lacks tensor {DOWN}.qzeros": ("awq", drop("qzeros")),
+    f"lacks tensor {DOWN}.weight$": ("awq", drop("qweight")),
+    f"{DOWN}.weight must be .*, but is torch.float8": ("ct-fp8-channel", drop("weight_scale")),
+    f"{DOWN}: weight_scale holds NaN": ("awq", fill("scales", torch.nan)),
+    "weight_channel_scale holds NaN or infinity": ("ct-nvfp4a16", fill("weight_global_scale", 0)),
+    "AWQ in the 'gemv' layout": ("awq", set_quantization(version="GEMV")),
+    "quant_method 'bitsandbytes'": ("awq", set_quantization(quant_method="bitsandbytes")),
+    "holds each expert apart": ("awq", edit_tensors(add_expert)),
+    "format 'marlin-24'": ("ct-w4a16", set_quantization(format="marlin-24")),
+    "format 'sparse-bitmask'": (
+        "ct-sparse",
+        set_quantization(sparsity_config={"format": "sparse-bitmask"}),
+    ),
+    "transform_config": ("ct-w4a16", set_quantization(transform_config={"config_groups": {}})),
+    "scaled by block": ("ct-fp8-channel", edit_group("weights", strategy="block")),
+    "no format for float6": ("ct-mxfp8a16", edit_group("weights", num_bits=6)),
+    "outputs are quantized": ("ct-w8a8", edit_group("output_activations", num_bits=8)),
+    "values that do not fit in 4 bits": ("ct-w8a8", edit_group("weights", num_bits=4)),
+    "the config ignores it": ("ct-w4a16", set_quantization(ignore=["re:.*mlp"])),
+    "none of the config_groups targets it": ("ct-w4a16", set_quantization(config_groups={})),
+    r"weight_shape is \[7, 7\]": ("ct-w4a16", fill("weight_shape", 7)),
+    "does not keep two of every four": ("ct-sparse", fill("bitmask", 0b0111_0011)),
+    "model.safetensors is damaged": ("awq", cut("model.safetensors")),
+    f"no model-00001-of-.*, which {INDEX} names": ("ct-mixed", drop_shard),
+    "not a file beside it": (
+        "ct-mixed",
+        edit_json(INDEX, lambda index: index["weight_map"].update(a="../model.safetensors")),
+    ),
+}
+
+
+@pytest.mark.parametrize("words", REFUSALS)
+def test_what_cannot_run_is_refused_by_name(words, copy_of):
+    name, edit = REFUSALS[words]
+    folder = copy_of(name)
+    edit(folder)
+    with pytest.raises((FileNotFoundError, ValueError), match=words):
+        sprat.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "words"),
+    [
+        (
+            "ct-nvfp4a16",
+            edit_group("input_activations", type="float", num_bits=4),
+            "made for float4 inputs run as nvfp4a16, with float inputs",
+        ),
+        ("ct-w8a8", edit_group("input_activations", symmetric=False), "asymmetric int8 inputs"),
+        ("ct-w4a16", set_quantization(kv_cache_scheme={"num_bits": 8}), "KV cache stays in float"),
+    ],
+)
+def test_running_otherwise_than_the_config_says_is_reported(name, edit, words, copy_of):
+    folder = copy_of(name)
+    edit(folder)
+    with pytest.warns(UserWarning, match=words):
+        assert_same_weights(sprat.load(folder), sprat.load(FIXTURES / name))
+
+
+@pytest.mark.subprocess
+def test_a_hub_name_opens_from_the_cache_with_no_network(tmp_path):
+    repository, commit = tmp_path / "models--tiny--llama", "0" * 40
+    shutil.copytree(FIXTURES / "awq", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "4bit").write_text(commit)
+    program = (
+        "import sprat; print(sprat.load('tiny/llama', revision='4bit')); sprat.load('no/such')"
+    )
+    result = run_python("-c", program, check=False, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert "format=w4a16" in result.stdout
+    assert "no folder no/such, and it cannot be fetched from the Hub" in result.stderr
