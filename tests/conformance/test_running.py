@@ -28,7 +28,7 @@ def test_cuda_graph_replays_on_new_inputs(gpu_backend, format, route, m, k):
 
 FIRST_CALL = """
 import sys, torch, sprat
-layer = sprat.Linear.from_linear(torch.nn.Linear(4096, 256).half().cuda())
+layer = sprat.Linear.from_linear(torch.nn.Linear(4096, 256).half().cuda(), sys.argv[2])
 x, graph = torch.zeros(3, 4096).half().cuda(), torch.cuda.CUDAGraph()
 with sprat.use_backend(sys.argv[1]):
     with torch.cuda.graph(graph):
@@ -41,7 +41,10 @@ with sprat.use_backend(sys.argv[1]):
 
 @pytest.mark.subprocess
 def test_the_first_call_of_a_process_can_be_captured(gpu_backend):
-    run_python("-c", FIRST_CALL, gpu_backend.backend)
+    name = gpu_backend.backend
+    if name.endswith("stand_in"):
+        pytest.skip("only this process knows the stand-in")
+    run_python("-c", FIRST_CALL, name, "mxfp8" if name == "sm100a" else "w4a16")
 
 
 @pytest.mark.parametrize("m", [1, 64, 300])
