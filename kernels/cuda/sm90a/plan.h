@@ -53,6 +53,17 @@ inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device)
   return stages;
 }
 
+// With the smallest tile, blocks that each have a multiprocessor run up to a fifth slower if there
+// is room for exactly one more. So they leave room for two, if their ring is then still deep.
+inline Plan with_spare_room(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kDeepRing = 6;
+  if (plan.tile != 0 || plan.resident != 2 || plan.shared_tiles) return plan;
+  Plan roomier = plan;
+  roomier.resident = 3;
+  roomier.stages = stage_count(roomier, gemm, device);
+  return plan.blocks() <= device.multiprocessors && roomier.stages >= kDeepRing ? roomier : plan;
+}
+
 inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
   Plan best{};
   double best_time = INFINITY;
@@ -66,7 +77,7 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
     });
     if (kTiles[number].tokens >= gemm.m) break;
   }
-  return best;
+  return with_spare_room(best, gemm, machine.device);
 }
 
 inline int64_t handover_bytes(const Plan& plan) {
