@@ -13,6 +13,7 @@ Layer = Callable[[Any], torch.Tensor]
 # Several times the largest cache, so that no weight is read from one.
 ROTATION_BYTES = 256 << 20
 _REPEATS = 7
+_MOST_IDLE_BYTES = 2 << 30
 
 
 def time_layer(
@@ -35,6 +36,9 @@ def time_layer(
 
 def time_graph(work: Callable[[], object]) -> float:
     """The median microseconds of replaying `work` from a CUDA graph."""
+    # Earlier graphs' memory stays cached, and cannot be given back during a capture.
+    if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > _MOST_IDLE_BYTES:
+        torch.cuda.empty_cache()
     work()
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
