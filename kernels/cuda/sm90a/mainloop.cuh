@@ -69,8 +69,9 @@ class Mainloop {
 
   // The warpgroups carry at different times, so that the tensor cores always have work.
   SPRAT_DEVICE void run_with_carry(int blocks, TileSums& sums, int done) {
-    // Where memory is the limit, carrying is free. Else each costs over half a block.
-    constexpr int kCarryBlocks = kTile.warpgroups == 1 ? 2 : 8;
+    // Where memory is the limit, carrying is free. Else each costs over half a block. A sparse
+    // block has half as many terms.
+    constexpr int kCarryBlocks = (kTile.warpgroups == 1 ? 2 : 8) << Atom::kSparse;
     Carry<kTile.tokens / 2> carries[kStrips];
     int stretch = max(kCarryBlocks - kCarryBlocks / 2 * warpgroup_ - done, 1);
     const bool carries_any = blocks > stretch;
