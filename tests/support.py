@@ -243,3 +243,10 @@ def run_python(*arguments, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def run_distributed(script, processes, **environment):
+    """Under torchrun, on the loopback interface."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    count = f"--nproc-per-node={processes}"
+    return run_python(*launch, count, script, GLOO_SOCKET_IFNAME="lo", **environment)

@@ -8,7 +8,7 @@ import transformers
 
 import sprat
 from checkpoint_edits import cut, edit_config, edit_tensors, set_config, set_quantization
-from support import TESTS, logits_of, options_of, tiny_gpt2, tiny_llama
+from support import TESTS, logits_of, options_of, relative_error, tiny_gpt2, tiny_llama
 
 
 def mixed(model):
@@ -84,8 +84,15 @@ def test_saved_on_one_device_and_loaded_on_another(saved, gpu):
 
 def test_format_version_1_still_opens():
     folder = TESTS / "models" / "fixtures" / "version-1"
-    expected = safetensors.torch.load_file(folder / "expected.safetensors")["logits"]
-    torch.testing.assert_close(logits_of(sprat.load(folder, dtype=torch.float32)), expected)
+    expected = safetensors.torch.load_file(folder / "expected.safetensors")
+    x, logits = expected.pop("x"), expected.pop("logits")
+    model = sprat.load(folder, dtype=torch.float32)
+    layers = {name: model.get_submodule(name) for name in expected}
+    assert len({layer._spec.scheme.format for layer in layers.values()}) == 17
+    outputs = {name: layer(x[:, : layer.in_features]) for name, layer in layers.items()}
+    torch.testing.assert_close(outputs, expected)
+    # Another processor's attention may tip a few inputs to the next code.
+    assert relative_error(logits_of(model), logits) < 0.01
 
 
 def test_a_loaded_model_does_not_depend_on_its_files(saved):

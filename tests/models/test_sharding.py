@@ -5,15 +5,13 @@ import sprat
 from sprat.formats.slicing import input_share, output_share
 from sprat.formats.weights import dequantize_weight
 from sprat.nn.plans import check_degree, splits_of
-from support import TESTS, options_of, run_python, tiny_llama
+from support import TESTS, options_of, run_distributed, tiny_llama
 
 
 @pytest.mark.subprocess
 @pytest.mark.parametrize("processes", [2, 4])
 def test_processes_give_the_single_process_answers(processes):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    worker = TESTS / "models" / "sharded_worker.py"
-    result = run_python(*launch, f"--nproc-per-node={processes}", worker, GLOO_SOCKET_IFNAME="lo")
+    result = run_distributed(TESTS / "models" / "sharded_worker.py", processes)
     assert result.stdout.count("checked rank") == processes
 
 

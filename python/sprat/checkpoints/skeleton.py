@@ -45,11 +45,12 @@ def _model_class(config: dict[str, Any]) -> Any:
     names = config.get("architectures")
     if not (isinstance(names, list) and names and isinstance(names[0], str)):
         raise ValueError(f"{CONFIG_FILE} lists no architectures")
-    # Early checkpoints spell some otherwise, such as LLaMAForCausalLM.
-    for name in (name for name in dir(transformers) if name.lower() == names[0].lower()):
-        kind = getattr(transformers, name)
-        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-            return kind
+    kind = getattr(transformers, names[0], None)
+    if kind is None:  # Early checkpoints spell some otherwise, such as LLaMAForCausalLM.
+        spellings = {name.lower(): name for name in dir(transformers)}
+        kind = getattr(transformers, spellings.get(names[0].lower(), ""), None)
+    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+        return kind
     raise ValueError(f"transformers {transformers.__version__} has no architecture {names[0]!r}")
 
 
