@@ -115,6 +115,7 @@ DAMAGE = {
     "no architecture 'Nothing'": set_config(architectures=["Nothing"]),
     "lists no architectures": set_config(architectures="LlamaForCausalLM"),
     "does not describe a LlamaForCausalLM": set_config(hidden_size="48"),
+    "transformers knows no 'SILU'": set_config(hidden_act="SILU"),
     "claims num_hidden_layers = 1000000000": set_config(num_hidden_layers=10**9),
     "claims num_labels": set_config(num_labels=10**10),
     "claims .* weights, the most in model.embed_tokens": set_config(vocab_size=10**13),

@@ -154,6 +154,7 @@ SPELLINGS = {
     "torch_dtype": ("ct-w4a16", renamed("dtype", "torch_dtype")),
     "no dtype": ("ct-w4a16", set_config(dtype=None)),
     "LLaMA": ("awq", set_config(architectures=["LLaMAForCausalLM"])),
+    "4.0 bits": ("awq", set_quantization(bits=4.0)),
     "desc_act denied": ("gptq-v1-desc-act", set_quantization(desc_act=False)),
     "tensors of old writers": ("gptq-signed", edit_tensors(add_relics)),
     "saved without its head": ("awq", edit_tensors(drop_prefix)),

@@ -181,3 +181,9 @@ def test_each_library_gets_its_own_architectures_and_no_others(configure_cuda, t
     assert code_by_library(tmp_path) == {"cuda": {"sm_75", "sm_86", "compute_86"}}
     succeeded, said = configure_cuda("10.0", (3, 8))
     assert not succeeded and "add-on needs CUTLASS 4.3 or later, and found 3.8" in said
+
+
+def test_the_recipe_and_the_package_have_one_version():
+    package = (KERNELS.parent / "python" / "sprat" / "__init__.py").read_text()
+    (version,) = re.findall(r'__version__ = (".*")', package)
+    assert f"version: {version}" in (KERNELS.parent / "recipe" / "recipe.yaml").read_text()

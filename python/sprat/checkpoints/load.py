@@ -80,7 +80,9 @@ def _load(folder: Path, device: torch.device, dtype: torch.dtype | None) -> tupl
 def _check_fit(model: Any, tensors: Tensors, reader: Reader, layers: list[LayerTensors]) -> None:
     """For what would otherwise be reported as some missing tensor."""
     if isinstance(reader, ManifestReader):
-        for name in sorted(map(str, reader.layers.keys() - {each.saved_name for each in layers})):
+        unknown = reader.layers.keys() - {layer.saved_name for layer in layers}
+        if unknown:
+            name = min(map(str, unknown))
             raise ValueError(f"layer {name} is quantized, but the model has no such linear layer")
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     for name in tensors.entries:

@@ -26,8 +26,9 @@ def build_skeleton(config: dict[str, Any], dtype: torch.dtype | None, tensors: T
         with torch.device("meta"):
             model = model_class._from_config(settings, dtype=dtype)
     except Exception as error:  # Bad values fail in transformers in many ways.
+        cause = f"transformers knows no {error}" if isinstance(error, KeyError) else repr(error)
         raise ValueError(
-            f"{CONFIG_FILE} does not describe a {model_class.__name__}: {error!r}"
+            f"{CONFIG_FILE} does not describe a {model_class.__name__}: {cause}"
         ) from None
     _check_sizes(model, tensors)
     saved = model.state_dict().keys()

@@ -76,6 +76,7 @@ class Settings:
     def _add(self, key: str, value: Any, source: str) -> None:
         if value is None:
             return
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         earlier = self._values.setdefault(key, value)
         if key in _DECISIVE and str(earlier).lower() != str(value).lower():
             raise ValueError(f"{key} is both {earlier!r} and {value!r} in {source}")
