@@ -1,0 +1,142 @@
+"""What solvers make of the built channel. conda and mamba use libsolv, and pixi uses resolvo."""
+
+import collections
+import json
+import os
+import re
+import subprocess
+
+import pytest
+from conda_package_streaming.package_streaming import stream_conda_info
+
+VARIANTS = ["cpu", "cuda129", "cuda130", "rocm"]
+
+
+def with_libsolv(folder, channels, specs, driver):
+    command = ["micromamba", "create", "--dry-run", "--yes", "--json", "--override-channels"]
+    command += ["--prefix", folder / "prefix", *(f"--channel={name}" for name in channels), *specs]
+    environment = os.environ | {"CONDA_OVERRIDE_CUDA": driver}
+    answer = json.loads(subprocess.run(command, env=environment, capture_output=True).stdout)
+    if not answer["success"]:
+        assert answer["solver_problems"]
+        return None
+    return [package["fn"] for package in answer["actions"]["LINK"]]
+
+
+def with_resolvo(folder, channels, specs, driver):
+    lines = ["[workspace]", f"channels = {list(map(str, channels))}", 'platforms = ["linux-64"]']
+    lines += [
+        "[system-requirements]",
+        'libc = "2.28"',
+        f'cuda = "{driver}"' * bool(driver),
+        "[dependencies]",
+    ]
+    for spec in specs:
+        name, version, build = [*spec.split("="), "*", "*"][:3]
+        lines.append(f'{name} = {{ version = "{version}", build = "{build}" }}')
+    (folder / "pixi.toml").write_text("\n".join(lines))
+    (folder / "pixi.lock").unlink(missing_ok=True)
+    pixi = os.environ.get("PIXI_EXE", "pixi")
+    result = subprocess.run(
+        [pixi, "lock", "--manifest-path", folder], capture_output=True, text=True
+    )
+    if result.returncode:
+        assert "Cannot solve" in result.stderr
+        return None
+    return re.findall(r"^- conda: .*/(.*)$", (folder / "pixi.lock").read_text(), re.MULTILINE)
+
+
+@pytest.fixture(params=[with_libsolv, with_resolvo], ids=["libsolv", "resolvo"])
+def solve(request, channel, tmp_path):
+    """The variant of each package, by name, or None if the solver refuses."""
+
+    def run(*specs, driver="", folder=channel.folder):
+        files = request.param(tmp_path, [folder, "conda-forge"], specs, driver)
+        parts = (file.rsplit("-", 2) for file in files or [])
+        return files and {name: build.partition("_")[0] for name, _, build in parts}
+
+    return run
+
+
+def test_without_a_driver_the_choice_is_the_cpu(channel, solve):
+    channel.need("cpu")
+    found = solve("sprat")
+    assert (found["libsprat"], found["pytorch"]) == ("cpu", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("driver", "choices"),
+    [("12.9", ["cuda129"]), ("13.0", ["cuda129", "cuda130"]), ("11.8", ["cpu"])],
+)
+def test_with_a_driver_the_choice_is_a_cuda_that_it_runs(channel, solve, driver, choices):
+    """13.0 gets cuda129 from a mirror that has no pytorch for 13.0."""
+    channel.need(*VARIANTS)
+    found = solve("sprat", driver=driver)
+    assert found["libsprat"] in choices and found["pytorch"] == found["libsprat"]
+    assert solve("libsprat", driver=driver)["libsprat"] == choices[-1]
+
+
+@pytest.mark.parametrize("specs", [["sprat=*=rocm*"], ["sprat", "libsprat=*=rocm*"]])
+def test_rocm_comes_when_asked_for_and_brings_no_torch(channel, solve, specs):
+    channel.need("cpu", "rocm")
+    found = solve(*specs)
+    assert found["libsprat"] == "rocm" and not {"pytorch", "libtorch", "hip-runtime-amd"} & set(
+        found
+    )
+
+
+def test_sprat_cuda_brings_everything(channel, solve):
+    channel.need("cuda129")
+    found = solve("sprat-cuda", driver="12.9")
+    names = ["sprat", "libsprat", "libsprat-sm90a", "libsprat-sm100a", "pytorch"]
+    assert {found[name] for name in names} == {"cuda129"}
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        ["libsprat=*=cpu*", "libsprat-sm90a"],
+        ["libsprat=*=rocm*", "libsprat-sm100a"],
+        ["libsprat=*=cuda129*", "libsprat-sm90a=*=cuda130*"],
+        ["libsprat-sm90a=*=cuda129*", "libsprat-sm100a=*=cuda130*"],
+        ["libsprat=*=cuda130*", "cuda-version=12.9"],
+        ["libsprat=*=cuda*", "libtorch=*=cpu*"],
+        ["sprat=*=cpu*", "libsprat=*=cuda*"],
+    ],
+    ids=" with ".join,
+)
+def test_wrong_mixes_are_refused(channel, solve, specs):
+    channel.need(*VARIANTS)
+    assert all(solve(spec, driver="13.0") for spec in specs)
+    assert solve(*specs, driver="13.0") is None
+
+
+@pytest.mark.parametrize(("variant", "other"), [("cpu", "sprat"), ("cuda129", "libsprat-sm90a")])
+def test_mixed_versions_are_refused(channel, solve, tmp_path, variant, other):
+    channel.need(variant)
+    version = next(iter(channel.records.values()))["version"]
+    for subdir in ("linux-64", "noarch"):
+        text = (channel.folder / subdir / "repodata.json").read_text()
+        index, later = (
+            json.loads(text),
+            json.loads(re.sub(rf"(?<![\d.]){re.escape(version)}", "99.0", text)),
+        )
+        index["packages.conda"] |= later["packages.conda"]
+        (tmp_path / "both" / subdir).mkdir(parents=True)
+        (tmp_path / "both" / subdir / "repodata.json").write_text(json.dumps(index))
+    settings = {"driver": "12.9", "folder": tmp_path / "both"}
+    core = f"libsprat=99.0={variant}*"
+    assert solve(core, f"{other}=99.0", **settings)
+    assert solve(core, f"{other}={version}", **settings) is None
+
+
+def test_no_file_belongs_to_two_packages(channel):
+    channel.need("cpu")
+    owners = collections.defaultdict(set)
+    for path, record in channel.records.items():
+        for archive, member in stream_conda_info(path):
+            if member.name == "info/paths.json":
+                for entry in json.load(archive.extractfile(member))["paths"]:
+                    owners[entry["_path"]].add(record["name"])
+    assert owners["lib/sprat/libsprat_cpu.so"] == {"libsprat"}
+    assert not {file: names for file, names in owners.items() if len(names) > 1}
