@@ -28,3 +28,12 @@ class Channel:
 @pytest.fixture(scope="session")
 def channel():
     return Channel(os.environ.get("SPRAT_TEST_CHANNEL", Path(__file__).parents[2] / "output"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def site_certificates():
+    """micromamba would trust its own environment's certificates alone, and so no site's mirror."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "SSL_CERT_FILE" in os.environ and "MAMBA_SSL_VERIFY" not in os.environ:
+            patch.setenv("MAMBA_SSL_VERIFY", os.environ["SSL_CERT_FILE"])
+        yield

@@ -63,7 +63,8 @@ def test_lmod_loads_it_the_selftest_passes_and_unloading_restores(prefix, tmp_pa
 
 @pytest.mark.parametrize("language", ["lua", "tcl"])
 def test_an_awkward_path_arrives_whole_and_runs_nothing(prefix, tmp_path, language):
-    link = tmp_path / "a b'\"$(touch x)`touch y`[exec touch z]{\\é;]]"
+    for_lua_alone = '"\\é' if language == "lua" else ""
+    link = tmp_path / f"a b'{for_lua_alone}$(touch x)`touch y`[exec touch z]{{;]]"
     link.symlink_to(prefix)
     (tmp_path / "modules").mkdir()
     (tmp_path / "modules" / "site-torch.lua").write_text('setenv("SITE_TORCH", "1")')

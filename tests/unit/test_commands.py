@@ -157,12 +157,17 @@ def test_no_amd_gpu_is_said_plainly():
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("absent", "has no bin/sprat"), ("a:b", "has a colon"), ("a\nb", "cannot hold")],
+    [
+        ("absent", "has no bin/sprat"),
+        ("a:b", "has a colon"),
+        ("a\nb", "cannot hold"),
+        ('a"b', "misread"),
+    ],
 )
 def test_modulefile_refuses_what_would_not_work(capsys, tmp_path, name, words):
     if name != "absent":
         (tmp_path / name / "bin").mkdir(parents=True)
         (tmp_path / name / "bin" / "sprat").touch()
-    assert main(["modulefile", "--prefix", str(tmp_path / name)]) == 1
+    assert main(["modulefile", "--language=tcl", "--prefix", str(tmp_path / name)]) == 1
     output = capsys.readouterr()
     assert words in output.err and not output.out

@@ -33,6 +33,9 @@ def run(options: argparse.Namespace) -> None:
     for text in [str(prefix), *options.depends_on]:
         if not text.isprintable():
             raise ValueError(f"{text!r} has a character that module files cannot hold")
+        # Lmod turns Tcl into Lua without escaping, and Tcl decodes by the user's locale.
+        if options.language == "tcl" and (re.search(r'["\\]|\]===\]', text) or not text.isascii()):
+            raise ValueError(f"{text!r} may be misread in a Tcl module file; use --language lua")
     write = _lua if options.language == "lua" else _tcl
     print("\n".join(write(prefix, options.depends_on)))
 
@@ -52,7 +55,7 @@ def _lua(prefix: Path, dependencies: list[str]) -> list[str]:
 
 def _tcl(prefix: Path, dependencies: list[str]) -> list[str]:
     def quoted(text: object) -> str:
-        return '"' + re.sub(r'["\\$\[\]{}]', r"\\\g<0>", str(text)) + '"'
+        return '"' + re.sub(r"[$\[\]{}]", r"\\\g<0>", str(text)) + '"'
 
     return [
         "#%Module1.0",
