@@ -1,10 +1,7 @@
 #include "binding/registry.h"
 
 #include <dlfcn.h>
-#include <elf.h>
 
-#include <filesystem>
-#include <fstream>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
@@ -16,27 +13,9 @@ namespace {
 std::shared_mutex registry_mutex;
 std::map<std::string, const SpratBackend*> registry;
 
-// dlopen maps a truncated library without complaint, then dies of SIGBUS on the missing pages.
-bool is_truncated(const std::string& path) {
-  Elf64_Ehdr header;
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(reinterpret_cast<char*>(&header), sizeof header)) return false;
-  if (std::string_view(reinterpret_cast<char*>(header.e_ident), SELFMAG) != ELFMAG) return false;
-  // Tools that patch a library may append segments after its section headers.
-  uint64_t end = header.e_shoff + uint64_t{header.e_shnum} * header.e_shentsize;
-  file.seekg(header.e_phoff);
-  for (int index = 0; index < header.e_phnum; ++index) {
-    Elf64_Phdr segment;
-    if (!file.read(reinterpret_cast<char*>(&segment), sizeof segment)) return true;
-    end = std::max(end, segment.p_offset + segment.p_filesz);
-  }
-  return std::filesystem::file_size(path) < end;
-}
-
 }  // namespace
 
 std::string load_backend(const std::string& name, const std::string& path) {
-  if (is_truncated(path)) return "the file is truncated";
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) return dlerror();
   const auto entry = reinterpret_cast<decltype(&sprat_backend)>(dlsym(library, "sprat_backend"));

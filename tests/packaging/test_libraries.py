@@ -35,6 +35,23 @@ def test_a_back_end_links_neither_torch_nor_a_gpu_runtime(name):
     assert needed and not re.search("torch|c10|cuda|hip|hsa", " ".join(needed))
 
 
+# Those of RHEL 8, the oldest system that torch's wheels run on.
+OLD_RUNTIME = {"GLIBCXX": (3, 4, 25), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)}
+
+
+@pytest.mark.parametrize("name", ["torch", "cpu", *CUDA, "rocm"])
+def test_a_library_loads_beside_an_old_systems_cxx_runtime(name):
+    """A symbol that this finds belongs in kernels/abi/old_runtime.cpp."""
+    symbols = output_of("nm", "--dynamic", "--undefined-only", "--demangle", path_of(name))
+    needs = re.findall(r"[Uw] (.*)@(GLIBCXX|CXXABI|GCC)_([\d.]+)$", symbols, re.MULTILINE)
+    too_new = [
+        symbol
+        for symbol, library, version in needs
+        if tuple(map(int, version.split("."))) > OLD_RUNTIME[library]
+    ]
+    assert needs and not too_new
+
+
 def test_the_binding_uses_only_torchs_stable_c_functions():
     symbols = output_of("nm", "--dynamic", "--undefined-only", "--demangle", path_of("torch"))
     assert "aoti_torch_" in symbols and not re.search(r"\b(at|c10|torch)::|\b_?Py[A-Z_]", symbols)

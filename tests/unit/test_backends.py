@@ -1,3 +1,4 @@
+import itertools
 import shutil
 import subprocess
 import threading
@@ -7,8 +8,11 @@ import pytest
 import torch
 
 import sprat
+from sprat.formats.elements import SCALE_DTYPES, Element
+from sprat.formats.scheme import Scheme
+from sprat.formats.stored import WeightSpec
 from sprat.runtime import backends
-from sprat.runtime.libraries import find_library
+from sprat.runtime.libraries import file_fault, find_library
 from support import run_python
 
 
@@ -49,6 +53,16 @@ def test_a_back_end_that_cannot_run_raises_when_forced():
         pass
     with pytest.raises(RuntimeError, match="the cuda back end"), sprat.use_backend("cuda"):
         layer_of()(torch.ones(64))
+
+
+def test_the_kernels_take_the_formats_of_the_table_and_no_others():
+    schemes = [scheme for name in sprat.formats() for scheme in Scheme.every(name)]
+    table = {WeightSpec.of(s, 1, 1, dtype).fields() for s in schemes for dtype in SCALE_DTYPES}
+    elements, flag, groups = list(map(int, Element)), (0, 1), (0, 16, 32, 48, 64, 128, 256, 512)
+    every = itertools.product([1], [1], elements, elements, flag, elements, groups, flag, flag)
+    assert backends.load_backend("cpu") is None
+    refusal = torch.ops.sprat.refusal.default
+    assert {fields for fields in every if not refusal("cpu", fields, Element.FP16, 0)} == table
 
 
 def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):
@@ -129,7 +143,14 @@ def compiled(source):
 
 
 def truncated(path):
-    path.write_bytes(find_library("cpu").read_bytes()[:20000])
+    path.write_bytes((find_library("cpu").parent / path.name).read_bytes()[:20000])
+
+
+@pytest.mark.parametrize("kept", [4, 63, 200, 20000, -1])
+def test_a_library_is_seen_to_be_truncated_wherever_it_ends(tmp_path, kept):
+    whole, path = find_library("cpu"), tmp_path / "cut.so"
+    path.write_bytes(whole.read_bytes()[:kept])
+    assert (file_fault(whole), file_fault(path)) == ("", "the file is truncated")
 
 
 @pytest.mark.subprocess
@@ -139,9 +160,10 @@ def truncated(path):
         ("cpu", truncated, "the file is truncated"),
         ("cpu", compiled("int other;"), "it does not export sprat_backend"),
         ("cpu", compiled("int v = 99; int* sprat_backend() { return &v; }"), "has version 99"),
+        ("torch", truncated, "the file is truncated"),
         ("torch", Path.touch, "file too short"),
     ],
-    ids=["truncated", "no symbol", "other version", "empty binding"],
+    ids=["truncated", "no symbol", "other version", "truncated binding", "empty binding"],
 )
 def test_a_broken_library_gives_one_warning_and_right_answers(tmp_path, name, make, cause):
     path = tmp_path / f"libsprat_{name}.so"

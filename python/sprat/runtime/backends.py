@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from sprat.runtime.known_answers import wrong_answer
-from sprat.runtime.libraries import find_library, load_binding, share_hip_runtime
+from sprat.runtime.libraries import file_fault, find_library, load_binding, share_hip_runtime
 
 REFERENCE = "reference"
 
@@ -193,6 +193,6 @@ def load_backend(name: str) -> str | None:
         return f"it is not installed; it comes with {package}"
     if NATIVE_BACKENDS[name].amd_architectures and (cause := share_hip_runtime()):
         return cause
-    if cause := torch.ops.sprat.load(name, str(path)):
+    if cause := file_fault(path) or torch.ops.sprat.load(name, str(path)):
         return f"cannot load {path}: {cause}; reinstall {package}"
     return None

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import re
+import struct
 from pathlib import Path
 
 import torch
@@ -27,6 +28,28 @@ def find_library(name: str) -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
+def file_fault(path: Path) -> str:
+    """dlopen maps a truncated library without complaint, then dies of SIGBUS on a missing page."""
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"\x7fELF":
+                return ""  # The loader says so itself.
+            segments_at, sections_at, step, segments, size, sections = struct.unpack(
+                "=28x2Q6x4H", file.read(58)
+            )
+            ends = [sections_at + sections * size]
+            # Tools that patch a library may append segments after its section headers.
+            for index in range(segments):
+                file.seek(segments_at + index * step)
+                ends.append(sum(struct.unpack("=8xQ16xQ", file.read(40))))
+            whole = max(ends) <= file.seek(0, os.SEEK_END)
+    except (struct.error, ValueError):
+        whole = False
+    except OSError as error:
+        return str(error)
+    return "" if whole else "the file is truncated"
+
+
 def share_hip_runtime() -> str | None:
     """Lets a back end bind to the HIP runtime that torch loaded, or returns why it cannot."""
     maps = Path("/proc/self/maps").read_bytes()
@@ -47,6 +70,8 @@ def load_binding() -> str | None:
     if path is None:
         folders = ", ".join(map(str, library_folders()))
         return f"libsprat_torch.so is in none of {folders}; install the libsprat package"
+    if cause := file_fault(path):
+        return f"cannot load {path}: {cause}"
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
