@@ -84,12 +84,15 @@ inline Tensor allocate_beside(const Tensor& neighbour, const std::vector<int64_t
   for (size_t axis = sizes.size() - 1; axis > 0; --axis) {
     strides[axis - 1] = strides[axis] * std::max<int64_t>(sizes[axis], 1);
   }
-  const int32_t type =
-      neighbour.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  const bool on_gpu = neighbour.is_cuda();
+  const int32_t type = on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle;
-  check(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, type,
-                                 neighbour.get_device_index(), &handle) == AOTI_TORCH_SUCCESS,
-        "out of memory");
+  const AOTITorchError error =
+      aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, type,
+                               neighbour.get_device_index(), &handle);
+  // runtime/native.py knows this error by its first words.
+  check(error == AOTI_TORCH_SUCCESS, "out of memory. A tensor of ", strides[0] * sizes[0],
+        " elements does not fit on the ", on_gpu ? "GPU" : "CPU");
   return Tensor(handle);
 }
 

@@ -26,6 +26,15 @@ def test_cuda_graph_replays_on_new_inputs(gpu_backend, format, route, m, k):
         assert torch.equal(y, case.expected(x))
 
 
+@pytest.mark.native
+def test_running_out_of_memory_raises_torchs_error_and_harms_nothing(backend):
+    case = make_case(backend, "mxfp8", 1 << 16, 8, exact=True)
+    x = integer_input(backend, 1, 8)
+    with pytest.raises(torch.OutOfMemoryError, match=f"out of memory. A tensor of {1 << 46} el"):
+        case.layer(x.expand(1 << 30, 8))
+    case.check_exact(x)
+
+
 FIRST_CALL = """
 import sys, torch, sprat
 layer = sprat.Linear.from_linear(torch.nn.Linear(4096, 256).half().cuda(), sys.argv[2])

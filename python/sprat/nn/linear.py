@@ -24,7 +24,7 @@ from sprat.formats.weights import quantize_weight
 from sprat.nn.float_layers import check_pruning, checked_weight
 from sprat.nn.gradients import WithGradients
 from sprat.nn.weight_view import WeightView
-from sprat.runtime import operators
+from sprat.runtime import native, operators
 from sprat.runtime.backends import forcing
 from sprat.runtime.packing import pack, unpack
 from sprat.runtime.selection import Explanation, direct_routes, explain_choice, home_backend
@@ -159,7 +159,7 @@ class Linear(nn.Module):
         if backend is None:
             y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
         else:
-            y = torch.ops.sprat.linear.default(x, packed, bias, backend, *rest)
+            y = native.call(torch.ops.sprat.linear.default, x, packed, bias, backend, *rest)
         return y
 
     def _hold(self, stored: StoredWeight) -> None:

@@ -12,6 +12,7 @@ from sprat.formats.scheme import Scheme
 from sprat.formats.stored import StoredWeight, WeightSpec
 from sprat.formats.table import FORMATS
 from sprat.formats.weights import dequantize_weight, quantize_weight
+from sprat.runtime import native
 
 # Of the size of an output's terms. Rounding explains half of it at most.
 _ALLOWED = 2.0**-4
@@ -56,7 +57,7 @@ class Trial:
         self, backend: str, device: torch.device, stored: StoredWeight, x: torch.Tensor
     ) -> str:
         fields, parts = stored.spec.fields(), list(stored.to(device).tensors.values())
-        packed = torch.ops.sprat.pack(parts, backend, fields)
+        packed = native.call(torch.ops.sprat.pack, parts, backend, fields)
         unpacked = [torch.zeros_like(part) for part in parts]
         torch.ops.sprat.unpack(packed, unpacked, backend, fields)
         if not all(map(torch.equal, parts, unpacked)):
@@ -66,7 +67,7 @@ class Trial:
         terms = (x.float().square() @ dequantize_weight(stored).square().T).sqrt() + bias.abs()
         settings = (packed, bias.to(device), backend, fields, activation_number(self.activation))
         for m in self.batches:
-            y = torch.ops.sprat.linear(x[:m].to(device), *settings).cpu()
+            y = native.call(torch.ops.sprat.linear, x[:m].to(device), *settings).cpu()
             if not ((y - expected[:m]).abs() <= _ALLOWED * terms[:m]).all():
                 return f"gave a wrong answer for {m} tokens"
         return ""

@@ -17,7 +17,7 @@ from sprat.formats.scheme import Scheme
 from sprat.formats.stored import WeightSpec
 from sprat.formats.tokens import round_tokens
 from sprat.formats.weights import dequantize_weight
-from sprat.runtime import shapes
+from sprat.runtime import native, shapes
 from sprat.runtime.backends import REFERENCE
 from sprat.runtime.packing import pack, unpack
 from sprat.runtime.selection import chosen_backend, refusals_on_device
@@ -49,7 +49,7 @@ def _routed_linear(
         return y.to(dtype).contiguous()
     packed = pack(stored, backend)
     settings = (fields, activation, token_scales, output)
-    result: torch.Tensor = torch.ops.sprat.linear(x, packed, bias, backend, *settings)
+    result: torch.Tensor = native.call(torch.ops.sprat.linear, x, packed, bias, backend, *settings)
     return result
 
 
@@ -59,7 +59,7 @@ def _routed_round_tokens(
     backend = backend_for(_ROUNDING_SPEC, x.device, x.dtype, forced)
     if backend == REFERENCE:
         return round_tokens(x, Element(element))
-    values, scales = torch.ops.sprat.round_tokens.default(x, backend, element)
+    values, scales = native.call(torch.ops.sprat.round_tokens.default, x, backend, element)
     return values, scales
 
 

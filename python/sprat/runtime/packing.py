@@ -3,6 +3,7 @@
 import torch
 
 from sprat.formats.stored import StoredWeight, WeightSpec
+from sprat.runtime import native
 from sprat.runtime.backends import REFERENCE
 
 
@@ -16,7 +17,7 @@ def pack(stored: StoredWeight, backend: str) -> torch.Tensor:
     parts = [stored.tensors[name].contiguous() for name in stored.spec.parts()]
     if backend == REFERENCE:
         return torch.cat([part.flatten().view(torch.uint8) for part in parts])
-    packed: torch.Tensor = torch.ops.sprat.pack(parts, backend, stored.spec.fields())
+    packed: torch.Tensor = native.call(torch.ops.sprat.pack, parts, backend, stored.spec.fields())
     return packed
 
 

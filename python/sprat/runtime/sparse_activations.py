@@ -14,6 +14,7 @@ from sprat.formats.scheme import Scheme
 from sprat.formats.stored import WeightSpec
 from sprat.formats.tokens import prune_tokens
 from sprat.formats.weights import dequantize_weight
+from sprat.runtime import native
 from sprat.runtime.backends import REFERENCE
 from sprat.runtime.operators import backend_for, define
 from sprat.runtime.packing import pack, packed_bytes, unpack
@@ -43,7 +44,9 @@ def _prune(
     if backend == REFERENCE:
         packed = pack(prune_tokens(x, _spec(m, k, element, element), by_magnitude, relu2), backend)
     else:
-        packed = torch.ops.sprat.prune_tokens.default(x, backend, element, by_magnitude, relu2)
+        packed = native.call(
+            torch.ops.sprat.prune_tokens.default, x, backend, element, by_magnitude, relu2
+        )
     spare = _room(m, k) - len(packed)
     return F.pad(packed, (0, spare)) if spare else packed
 
@@ -72,7 +75,9 @@ def _multiply(
             .contiguous()
         )
     settings = (spec.fields(), activation, weight_scales, int(FLOAT_ELEMENTS[dtype]), True)
-    result: torch.Tensor = torch.ops.sprat.linear.default(weight, packed, bias, backend, *settings)
+    result: torch.Tensor = native.call(
+        torch.ops.sprat.linear.default, weight, packed, bias, backend, *settings
+    )
     return result
 
 
