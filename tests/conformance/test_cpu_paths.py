@@ -22,10 +22,12 @@ def test_each_instruction_set_conforms(request, isa):
     assert status == f"cpu: usable ({isa})"
     if status in map(str, sprat.backends()):
         return  # This process's own tests run on it.
-    # Only the multiply differs, and it takes float16 as it does float32.
+    # Only the multiply differs, and it takes float16 as it does float32. K is never split.
     files = [TESTS / "conformance" / f"test_{name}.py" for name in ("codes", "numbers", "shapes")]
-    chosen = ("-m", "not subprocess", "-k", "(bfloat16 or float32) and not views")
-    options = ("--backend=cpu", "-p", "no:cacheprovider", *chosen)
+    chosen = "(bfloat16 or float32) and not (views or 200_calls or 10944)"
+    if isa.endswith("vnni"):  # Its floats are those of the set without.
+        chosen += " and (w4a8 or w4a4 or w8a8 or integer)"
+    options = ("--backend=cpu", "-p", "no:cacheprovider", "-m", "not subprocess", "-k", chosen)
     run_python("-m", "pytest", *files, *options, SPRAT_CPU_ISA=isa)
 
 

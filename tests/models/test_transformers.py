@@ -33,6 +33,8 @@ def with_biases(model):
 
 def assert_alike(loaded, model):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    for parameter in loaded.parameters():  # BLAS sums a mapped, unaligned weight in another order.
+        parameter.data = parameter.data.clone()
     assert torch.equal(logits_of(loaded), logits_of(model))
 
 
