@@ -21,13 +21,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include_directories(${PROJECT_SOURCE_DIR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-add_library(old_runtime OBJECT abi/old_runtime.cpp)
+add_library(sprat_old_runtime OBJECT abi/old_runtime.cpp)
 
 # A back end is libsprat_<name>.so. It exports one symbol and never sees torch.
 function(sprat_add_backend name architectures)
   add_library(sprat_${name} MODULE ${ARGN})
   target_compile_definitions(sprat_${name} PRIVATE SPRAT_ARCHITECTURES="${architectures}")
-  target_link_libraries(sprat_${name} PRIVATE old_runtime)
+  target_link_libraries(sprat_${name} PRIVATE sprat_old_runtime)
   target_link_options(sprat_${name} PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/abi/exports.map LINKER:--no-undefined)
   install(TARGETS sprat_${name} DESTINATION ${SPRAT_LIBRARY_DIR} COMPONENT ${name})

@@ -19,7 +19,7 @@ add_library(sprat_torch MODULE linear.cpp packing.cpp queries.cpp registry.cpp)
 target_include_directories(sprat_torch SYSTEM PRIVATE ${torch_headers})
 target_compile_definitions(sprat_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # No symbol comes from libtorch itself, but the weak CUDA one resolves through it.
-target_link_libraries(sprat_torch PRIVATE old_runtime
+target_link_libraries(sprat_torch PRIVATE sprat_old_runtime
   -Wl,--push-state,--no-as-needed ${torch_library} -Wl,--pop-state
   ${torch_cpu_library} ${CMAKE_DL_LIBS})
 install(TARGETS sprat_torch DESTINATION ${SPRAT_LIBRARY_DIR} COMPONENT binding)
