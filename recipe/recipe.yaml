@@ -9,6 +9,8 @@ context:
   # Solvers take the variant of least rank that they can: the newest CUDA that the driver runs, else
   # the CPU, and ROCm only when nothing else is allowed.
   rank: ${{ 3 if rocm else 2 if not cuda else 1 if cuda_compiler_version == "12.9" else 0 }}
+  # pixi sees only whether a variant is held back, not how far, so the build number ranks them too.
+  ranked_number: ${{ build_number + 100 * (3 - rank) }}
 
 recipe:
   name: sprat
@@ -18,11 +20,12 @@ source:
   path: ..
 
 build:
-  number: ${{ build_number }}
+  number: ${{ ranked_number }}
   skip: not linux or (cuda and rocm)
 
 outputs:
-  # Compiles every library once. The packages below only pick their files.
+  # Compiles every library once. The packages below only pick their files. Those that inherit from
+  # it do not get the recipe's build number, and so repeat it.
   - staging:
       name: sprat-libraries
     requirements:
@@ -58,7 +61,8 @@ outputs:
       name: libsprat
     inherit: sprat-libraries
     build:
-      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
+      number: ${{ ranked_number }}
+      string: ${{ variant }}_h${{ hash }}_${{ ranked_number }}
       files:
         - lib/sprat/libsprat_torch.so
         - lib/sprat/libsprat_cpu.so
@@ -121,7 +125,8 @@ outputs:
     inherit: sprat-libraries
     build:
       skip: not cuda
-      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
+      number: ${{ ranked_number }}
+      string: ${{ variant }}_h${{ hash }}_${{ ranked_number }}
       files:
         - lib/sprat/libsprat_sm90a.so
       dynamic_linking:
@@ -153,7 +158,8 @@ outputs:
     inherit: sprat-libraries
     build:
       skip: not cuda
-      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
+      number: ${{ ranked_number }}
+      string: ${{ variant }}_h${{ hash }}_${{ ranked_number }}
       files:
         - lib/sprat/libsprat_sm100a.so
       dynamic_linking:
@@ -185,7 +191,7 @@ outputs:
   - package:
       name: sprat
     build:
-      string: ${{ variant }}_pyh${{ hash }}_${{ build_number }}
+      string: ${{ variant }}_pyh${{ hash }}_${{ ranked_number }}
       noarch: python
       script: python -m pip install . --no-deps --no-build-isolation --config-settings=wheel.cmake=false
       python:
@@ -222,7 +228,7 @@ outputs:
       name: sprat-cuda
     build:
       skip: not cuda
-      string: ${{ variant }}_h${{ hash }}_${{ build_number }}
+      string: ${{ variant }}_h${{ hash }}_${{ ranked_number }}
       variant:
         down_prioritize_variant: ${{ rank }}
     requirements:

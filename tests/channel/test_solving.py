@@ -58,6 +58,16 @@ def solve(request, channel, tmp_path):
     return run
 
 
+def with_records_edited(channel, folder, edit):
+    """A channel to solve against, whose records by file name have been through `edit`."""
+    for subdir in ("linux-64", "noarch"):
+        index = json.loads((channel.folder / subdir / "repodata.json").read_text())
+        index["packages.conda"] = edit(index["packages.conda"])
+        (folder / subdir).mkdir(parents=True)
+        (folder / subdir / "repodata.json").write_text(json.dumps(index))
+    return folder
+
+
 def test_without_a_driver_the_choice_is_the_cpu(channel, solve):
     channel.need("cpu")
     found = solve("sprat")
@@ -74,6 +84,20 @@ def test_with_a_driver_the_choice_is_a_cuda_that_it_runs(channel, solve, driver,
     found = solve("sprat", driver=driver)
     assert found["libsprat"] in choices and found["pytorch"] == found["libsprat"]
     assert solve("libsprat", driver=driver)["libsprat"] == choices[-1]
+
+
+@pytest.mark.parametrize(("driver", "choice"), [("", "cpu"), ("12.9", "cuda129")])
+def test_the_variant_built_last_gains_nothing(channel, solve, tmp_path, driver, choice):
+    channel.need("cpu", choice, "rocm")
+
+    def make_the_others_newer(records):
+        for record in records.values():
+            record["timestamp"] -= 10**10 * record["build"].startswith(choice)
+        return records
+
+    folder = with_records_edited(channel, tmp_path / "reordered", make_the_others_newer)
+    for name in ("sprat", "libsprat"):
+        assert solve(name, driver=driver, folder=folder)["libsprat"] == choice
 
 
 @pytest.mark.parametrize("specs", [["sprat=*=rocm*"], ["sprat", "libsprat=*=rocm*"]])
@@ -115,16 +139,13 @@ def test_wrong_mixes_are_refused(channel, solve, specs):
 def test_mixed_versions_are_refused(channel, solve, tmp_path, variant, other):
     channel.need(variant)
     version = next(iter(channel.records.values()))["version"]
-    for subdir in ("linux-64", "noarch"):
-        text = (channel.folder / subdir / "repodata.json").read_text()
-        index, later = (
-            json.loads(text),
-            json.loads(re.sub(rf"(?<![\d.]){re.escape(version)}", "99.0", text)),
-        )
-        index["packages.conda"] |= later["packages.conda"]
-        (tmp_path / "both" / subdir).mkdir(parents=True)
-        (tmp_path / "both" / subdir / "repodata.json").write_text(json.dumps(index))
-    settings = {"driver": "12.9", "folder": tmp_path / "both"}
+
+    def add_a_later_version(records):
+        later = re.sub(rf"(?<![\d.]){re.escape(version)}", "99.0", json.dumps(records))
+        return records | json.loads(later)
+
+    folder = with_records_edited(channel, tmp_path / "both", add_a_later_version)
+    settings = {"driver": "12.9", "folder": folder}
     core = f"libsprat=99.0={variant}*"
     assert solve(core, f"{other}=99.0", **settings)
     assert solve(core, f"{other}={version}", **settings) is None
@@ -140,3 +161,9 @@ def test_no_file_belongs_to_two_packages(channel):
                     owners[entry["_path"]].add(record["name"])
     assert owners["lib/sprat/libsprat_cpu.so"] == {"libsprat"}
     assert not {file: names for file, names in owners.items() if len(names) > 1}
+
+
+def test_the_packages_of_a_build_share_its_number(channel):
+    channel.need("cpu")
+    for file, record in channel.records.items():
+        assert record["build"].endswith(f"_{record['build_number']}"), file
