@@ -134,6 +134,7 @@ typedef struct SpratBackend {
                        const SpratContext* context);
 
   // The workspace is the caller's, uninitialised, 64-byte aligned, and used by this call alone.
+  // Its size may be asked for before x exists: a null x is then one that will be aligned.
   SpratError (*workspace_bytes)(const SpratProblem* problem, const SpratContext* context,
                                 int64_t* bytes);
   SpratError (*run)(const SpratProblem* problem, void* workspace, const SpratContext* context);

@@ -9,6 +9,8 @@
 namespace sprat {
 namespace {
 
+constexpr int64_t kRoomAlignment = 256;
+
 Fields sizes_ending_in(const Tensor& x, int64_t last) {
   Fields sizes(x.sizes().begin(), x.sizes().end());
   sizes.back() = last;
@@ -48,17 +50,38 @@ Tensor prune_tokens(Tensor x, std::string name, int64_t element, bool by_magnitu
   return packed;
 }
 
-// Rounds x for a format that needs it, into one allocation that the problem then reads.
-Tensor round_input(Tensor& x, const SpratBackend& backend, const DeviceScope& scope,
-                   SpratProblem& problem) {
+// Rounded tokens are their codes and then their scales, each as aligned as a workspace.
+int64_t code_bytes(const SpratProblem& problem) {
+  return round_up(problem.m * problem.weight.k, kRoomAlignment);
+}
+int64_t rounded_bytes(const SpratProblem& problem) {
+  return code_bytes(problem) + round_up(problem.m * sizeof(float), kRoomAlignment);
+}
+
+void round_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const DeviceScope& scope,
+                 SpratProblem& problem) {
   SpratRounding job = rounding_of(x, problem.weight.input_element);
-  const int64_t code_bytes = round_up(job.m * job.k, sizeof(float));
-  const Tensor room = allocate_beside(x, {code_bytes + 4 * job.m}, aoti_torch_dtype_uint8());
-  problem.x = job.codes = room.data_ptr();
-  problem.x_stride = job.k;
-  problem.epilogue.token_scales = job.scales = static_cast<float*>(job.codes) + code_bytes / 4;
+  problem.x = job.codes = room;
+  problem.epilogue.token_scales = job.scales = reinterpret_cast<float*>(room + code_bytes(problem));
   check_backend(backend.round_tokens(&job, scope.context()));
-  return room;
+}
+
+// One allocation holds the rounded input and the workspace, since each costs microseconds. Torch's
+// allocator is ordered by stream and known to CUDA graphs, so no two calls share it.
+void run(Tensor& x, bool rounds, const SpratBackend& backend, const DeviceScope& scope,
+         SpratProblem& problem) {
+  problem.x_stride = rounds ? problem.weight.k : make_rows(x);
+  problem.x = rounds ? nullptr : x.data_ptr();
+  int64_t workspace_bytes = 0;
+  check_backend(backend.workspace_bytes(&problem, scope.context(), &workspace_bytes));
+  const int64_t input_bytes = rounds ? rounded_bytes(problem) : 0;
+  MaybeTensor room;
+  if (const int64_t bytes = input_bytes + workspace_bytes) {
+    room = allocate_beside(x, {bytes}, aoti_torch_dtype_uint8());
+  }
+  auto* const start = static_cast<uint8_t*>(room ? room->data_ptr() : nullptr);
+  if (rounds) round_input(x, start, backend, scope, problem);
+  check_backend(backend.run(&problem, start + input_bytes, scope.context()));
 }
 
 // With `token_scales`, x is already rounded, and y is of the element `output`. SpratEpilogue
@@ -98,20 +121,7 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
   Tensor y = allocate_beside(x, sizes, dtype_of(problem.element));
   if (problem.m == 0) return y;
   problem.y = y.data_ptr();
-  MaybeTensor rounded;
-  if (weight.input_element && !token_scales) {
-    rounded = round_input(x, backend, scope, problem);
-  } else {
-    problem.x_stride = make_rows(x);
-    problem.x = x.data_ptr();
-  }
-
-  // Torch's allocator is ordered by stream and known to CUDA graphs, so no two calls share this.
-  int64_t bytes = 0;
-  check_backend(backend.workspace_bytes(&problem, scope.context(), &bytes));
-  MaybeTensor workspace;
-  if (bytes) workspace = allocate_beside(x, {bytes}, aoti_torch_dtype_uint8());
-  check_backend(backend.run(&problem, bytes ? workspace->data_ptr() : nullptr, scope.context()));
+  run(x, weight.input_element && !token_scales, backend, scope, problem);
   return y;
 }
 
