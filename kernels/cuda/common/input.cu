@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kThreads) round_to_mx(const Gemm gemm, uint4* 
   const int64_t token = blockIdx.x / parts;
   const int at = blockIdx.x % parts * kThreads + threadIdx.x;
   const auto* x = reinterpret_cast<const uint16_t*>(gemm.x + token * gemm.x_row_bytes);
-  begin_token_block();
+  // A few blocks of ours are in nobody's way.
+  begin_token_block(gridDim.x <= 4 || gemm.m > kMostTokensOfCrowdingTiles);
   const uint4 piece = at < stride ? load_piece<Aligned>(x, at * kPieceInputs, gemm.k) : uint4{};
   const MxBlock block = block_of_piece(piece, gemm.input_element, gemm.element);
   const auto rounded = [&](uint32_t pair) {

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMostThreads) prune_pair(const SpratPruning jo
         lane / 4 * kChunkInputs + reg / 2 * (kChunkInputs / 2) + lane % 4 * kPieceInputs;
     return padded_piece<Aligned>(job.rounding, first_token + reg % 2, input);
   };
-  begin_token_block();
+  begin_token_block(/*multiply_starts_early=*/true);  // Its tokens are a layer's many channels.
 
   uint32_t largest[2] = {};
   for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {

@@ -4,12 +4,15 @@
 namespace sprat::cuda {
 namespace {
 
+// Up to here, a multiply of 8-bit inputs waits for memory wherever its blocks land.
+constexpr int kMemoryBoundTokens = 48;
+
 template <bool Aligned>
 __global__ void __launch_bounds__(kMostThreads) round_token(const SpratRounding job) {
   const uint16_t* x = static_cast<const uint16_t*>(job.x) + blockIdx.x * job.x_stride;
   uint8_t* codes = static_cast<uint8_t*>(job.codes) + blockIdx.x * job.k;
   const int k = job.k, start = threadIdx.x * kPieceInputs, stride = blockDim.x * kPieceInputs;
-  begin_token_block();
+  begin_token_block(job.m <= kMemoryBoundTokens || job.m > kMostTokensOfCrowdingTiles);
 
   uint32_t largest = 0;
 #pragma unroll 4

@@ -13,12 +13,12 @@ namespace sprat::cuda {
 
 constexpr int kMostThreads = 1024;
 
-// The multiply's blocks avoid multiprocessors that hold ours, and pile up on the rest for the whole
-// of their run. So it starts early only if ours are on hardly any, or on all.
-SPRAT_DEVICE void begin_token_block() {
-  uint32_t multiprocessors;
-  asm("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
-  if (gridDim.x <= 4 || gridDim.x >= multiprocessors) let_next_kernel_start();
+// Up to this many tokens, several of the multiply's blocks fit a multiprocessor. If they start
+// while ours run they land unevenly, which costs more than it saves when arithmetic is their limit.
+constexpr int kMostTokensOfCrowdingTiles = 64;
+
+SPRAT_DEVICE void begin_token_block(bool multiply_starts_early) {
+  if (multiply_starts_early) let_next_kernel_start();
   wait_for_earlier_kernels();
 }
 
