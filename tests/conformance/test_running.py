@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import sprat
 from support import integer_input, make_case, run_python
@@ -56,7 +57,7 @@ def test_the_first_call_of_a_process_can_be_captured(gpu_backend):
     run_python("-c", FIRST_CALL, name, "mxfp8" if name == "sm100a" else "w4a16")
 
 
-@pytest.mark.parametrize("m", [1, 64, 300])
+@pytest.mark.parametrize("m", [1, 24, 64, 300])
 def test_a_chain_of_layers_never_reads_early(gpu_backend, format, m):
     """Kernels may start before the one ahead has ended; each must still see its output."""
     cases = [make_case(gpu_backend, format, 1024, 1024) for _ in range(3)]
@@ -160,6 +161,18 @@ def test_memory_is_the_formats_bits(backend, format):
     extra = held - sum(t.nbytes for t in case.stored.tensors.values())
     # The CUDA layout keeps the largest MX scale of each channel apart.
     assert extra == (4 * 1024 if format[:2] == "mx" and backend.backend in ("cuda", "sm90a") else 0)
+
+
+@pytest.mark.native
+def test_memory_is_freed_with_its_last_reference(backend, format):
+    """The binding counts references by hand, across the stable ABI."""
+    case, x = make_case(backend, format, 40, 200), integer_input(backend, 5, 200)
+    unpacked = case.layer.state_dict()
+    tensors = [x, case.layer(x), case.layer._packed, *case.stored.tensors.values()]
+    storages = [StorageWeakRef(t.untyped_storage()) for t in [*tensors, *unpacked.values()]]
+    assert not any(storage.expired() for storage in storages)
+    del case, x, unpacked, tensors
+    assert all(storage.expired() for storage in storages)
 
 
 def test_wrong_inputs_are_refused(backend, format):
