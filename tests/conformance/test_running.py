@@ -165,7 +165,7 @@ def test_memory_is_the_formats_bits(backend, format):
 
 @pytest.mark.native
 def test_memory_is_freed_with_its_last_reference(backend, format):
-    """The binding counts references by hand, across the stable ABI."""
+    """Tensors cross the stable ABI as handles, each of which must be released."""
     case, x = make_case(backend, format, 40, 200), integer_input(backend, 5, 200)
     unpacked = case.layer.state_dict()
     tensors = [x, case.layer(x), case.layer._packed, *case.stored.tensors.values()]
