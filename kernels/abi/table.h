@@ -12,6 +12,8 @@ inline void require(bool condition, const char* cause) {
   if (!condition) throw std::runtime_error(cause);
 }
 
+constexpr const char* kNoKernel = "it has no kernel for this format";
+
 template <class Call>
 SpratError guarded(Call&& call) noexcept {
   try {

@@ -68,8 +68,8 @@ void round_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const De
 
 // One allocation holds the rounded input and the workspace, since each costs microseconds. Torch's
 // allocator is ordered by stream and known to CUDA graphs, so no two calls share it.
-void run(Tensor& x, bool rounds, const SpratBackend& backend, const DeviceScope& scope,
-         SpratProblem& problem) {
+void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, SpratProblem& problem) {
+  const bool rounds = problem.weight.input_element && !problem.epilogue.token_scales;
   problem.x_stride = rounds ? problem.weight.k : make_rows(x);
   problem.x = rounds ? nullptr : x.data_ptr();
   int64_t workspace_bytes = 0;
@@ -121,7 +121,7 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Field
   Tensor y = allocate_beside(x, sizes, dtype_of(problem.element));
   if (problem.m == 0) return y;
   problem.y = y.data_ptr();
-  run(x, weight.input_element && !token_scales, backend, scope, problem);
+  run(x, backend, scope, problem);
   return y;
 }
 

@@ -1,7 +1,7 @@
 // Intel's matrix unit. A decoded panel is already laid out as its B operand.
 #include "cpu/bf16_pairs.h"
 #include "cpu/byte_quads.h"
-#include "cpu/gemm.h"
+#include "cpu/formats.h"
 
 namespace sprat::cpu {
 namespace {
@@ -62,7 +62,7 @@ struct Amx : Base {
 
 }  // namespace
 
-Gemm* const kAmxBf16 = gemm_of_floats<Amx<Bf16Pairs>>;
-Gemm* const kAmxIntegers = gemm_of_integers<Amx<ByteQuads<16, 32>>>;
+GemmFor* const kAmxBf16 = gemm_of_floats<Amx<Bf16Pairs>>;
+GemmFor* const kAmxIntegers = gemm_of_integers<Amx<ByteQuads<16, 32>>>;
 
 }  // namespace sprat::cpu

@@ -1,6 +1,6 @@
 #include <immintrin.h>
 
-#include "cpu/gemm.h"
+#include "cpu/formats.h"
 
 namespace sprat::cpu {
 namespace {
@@ -60,7 +60,7 @@ struct ShortPairs : IntegerLanes<8, 16> {
 
 }  // namespace
 
-Gemm* const kAvx2Floats = gemm_of_floats<ByteLanes>;
-Gemm* const kAvx2Integers = gemm_of_integers<ShortPairs>;
+GemmFor* const kAvx2Floats = gemm_of_floats<ByteLanes>;
+GemmFor* const kAvx2Integers = gemm_of_integers<ShortPairs>;
 
 }  // namespace sprat::cpu

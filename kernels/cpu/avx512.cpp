@@ -1,6 +1,6 @@
 #include <immintrin.h>
 
-#include "cpu/gemm.h"
+#include "cpu/formats.h"
 
 namespace sprat::cpu {
 namespace {
@@ -14,6 +14,6 @@ struct TableLanes : FloatLanes<16, 32> {
 
 }  // namespace
 
-Gemm* const kAvx512Floats = gemm_of_floats<TableLanes>;
+GemmFor* const kAvx512Floats = gemm_of_floats<TableLanes>;
 
 }  // namespace sprat::cpu

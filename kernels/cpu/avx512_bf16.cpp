@@ -1,8 +1,8 @@
 #include "cpu/bf16_pairs.h"
-#include "cpu/gemm.h"
+#include "cpu/formats.h"
 
 namespace sprat::cpu {
 
-Gemm* const kAvx512Bf16 = gemm_of_floats<Bf16Pairs>;
+GemmFor* const kAvx512Bf16 = gemm_of_floats<Bf16Pairs>;
 
 }  // namespace sprat::cpu

@@ -1,8 +1,8 @@
 #include "cpu/byte_quads.h"
-#include "cpu/gemm.h"
+#include "cpu/formats.h"
 
 namespace sprat::cpu {
 
-Gemm* const kAvx512VnniIntegers = gemm_of_integers<ByteQuads<16, 32>>;
+GemmFor* const kAvx512VnniIntegers = gemm_of_integers<ByteQuads<16, 32>>;
 
 }  // namespace sprat::cpu

@@ -1,8 +1,8 @@
 #include "cpu/byte_quads.h"
-#include "cpu/gemm.h"
+#include "cpu/formats.h"
 
 namespace sprat::cpu {
 
-Gemm* const kAvxVnniIntegers = gemm_of_integers<ByteQuads<8, 16>>;
+GemmFor* const kAvxVnniIntegers = gemm_of_integers<ByteQuads<8, 16>>;
 
 }  // namespace sprat::cpu

@@ -17,7 +17,7 @@ namespace {
 struct Path {
   std::string name;
   bool available;
-  Gemm *floats, *bf16, *integers;
+  GemmFor *floats, *bf16, *integers;
 };
 
 #ifdef __x86_64__
@@ -66,6 +66,18 @@ const Path& chosen_path() {
   return path;
 }
 
+Gemm* gemm_for(const SpratWeight& weight, int x_element) {
+  const Path& path = chosen_path();
+  const int input = weight.input_element;
+  const bool fits_bf16 = is_fp8(input) || weight.mx_inputs ||
+                         (x_element == SPRAT_BF16 && weight.element != SPRAT_FP16);
+  Gemm* const gemm = (is_integer(input) ? path.integers
+                      : fits_bf16       ? path.bf16
+                                        : path.floats)(weight);
+  require(gemm, kNoKernel);
+  return gemm;
+}
+
 struct Backend {
   static constexpr int kDeviceType = SPRAT_CPU;
   static constexpr const char* kLayout = "strips64";
@@ -75,8 +87,8 @@ struct Backend {
   static constexpr auto round_tokens = cpu::round_tokens;
   static constexpr auto prune_tokens = cpu::prune_tokens;
 
-  static void check_support(const SpratWeight& weight, int, int) {
-    require(is_known_format(weight), "it has no kernel for this format");
+  static void check_support(const SpratWeight& weight, int element, int) {
+    gemm_for(weight, element);
   }
 
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }
@@ -88,12 +100,7 @@ struct Backend {
   }
 
   static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-    const Path& path = chosen_path();
-    const int input = problem.weight.input_element;
-    const bool fits_bf16 = is_fp8(input) || problem.weight.mx_inputs ||
-                           (problem.element == SPRAT_BF16 && problem.weight.element != SPRAT_FP16);
-    Gemm* const gemm = is_integer(input) ? path.integers : fits_bf16 ? path.bf16 : path.floats;
-    gemm(problem, workspace, context);
+    gemm_for(problem.weight, problem.element)(problem, workspace, context);
   }
 };
 

@@ -4,7 +4,6 @@
 
 #include "cpu/output.h"
 #include "cpu/parallel.h"
-#include "cpu/paths.h"
 #include "cpu/rows.h"
 #include "cpu/tiles.h"
 
@@ -200,46 +199,6 @@ void gemm(const SpratProblem& problem, void* workspace, const SpratContext& cont
                     loop.store(strip, first, input_sums);
                   });
   }
-}
-
-// Each set of traits looks these up in its own way.
-template <class Isa>
-struct E2m1Floats : DecoderBase<Isa, 4> {
-  static constexpr float kInputFactor = Isa::kE2m1InputFactor;
-
-  SPRAT_INLINE auto operand(const auto& row, int step) const {
-    return Isa::e2m1_operand(row.word(0), step);
-  }
-};
-
-template <class Isa, bool Sparse>
-Gemm* gemm_of_element(int element) {
-  if (element == SPRAT_INT4) return gemm<Differences<Isa, 4>, Sparse>;
-  if (element == SPRAT_INT8) return gemm<Differences<Isa, 8>, Sparse>;
-  if (is_fp8(element)) return gemm<NarrowFloats<Isa, 8>, Sparse>;
-  if constexpr (Sparse) {
-    return element == SPRAT_BF16 ? gemm<Bf16Floats<Isa>, true> : gemm<NarrowFloats<Isa, 16>, true>;
-  } else {
-    if (element == SPRAT_E2M1) return gemm<E2m1Floats<Isa>>;
-    return bits_of(element) == 5 ? gemm<NarrowFloats<Isa, 5>> : gemm<NarrowFloats<Isa, 6>>;
-  }
-}
-
-template <class Isa>
-void gemm_of_floats(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  const auto choose =
-      problem.weight.sparse ? gemm_of_element<Isa, true> : gemm_of_element<Isa, false>;
-  choose(problem.weight.element)(problem, workspace, context);
-}
-
-template <class Isa>
-void gemm_of_integers(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  const SpratWeight& weight = problem.weight;
-  Gemm* const chosen = weight.sparse                  ? gemm<Bytes<Isa, 8>, true>
-                       : weight.element == SPRAT_INT8 ? gemm<Bytes<Isa, 8>>
-                       : weight.scale_element         ? gemm<TwoLevelBytes<Isa>>
-                                                      : gemm<Bytes<Isa, 4>>;
-  chosen(problem, workspace, context);
 }
 
 }  // namespace sprat::cpu

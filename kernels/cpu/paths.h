@@ -6,12 +6,13 @@
 namespace sprat::cpu {
 
 using Gemm = void(const SpratProblem& problem, void* workspace, const SpratContext& context);
+using GemmFor = Gemm*(const SpratWeight& weight);  // Null if it has no decoder.
 
 // For any float input.
-extern Gemm *const kPortableFloats, *const kAvx2Floats, *const kAvx512Floats;
+extern GemmFor *const kPortableFloats, *const kAvx2Floats, *const kAvx512Floats;
 // For inputs and weights that bf16 holds exactly.
-extern Gemm *const kAvx512Bf16, *const kAmxBf16;
-extern Gemm *const kPortableIntegers,
+extern GemmFor *const kAvx512Bf16, *const kAmxBf16;
+extern GemmFor *const kPortableIntegers,
     *const kAvx2Integers, *const kAvxVnniIntegers, *const kAvx512VnniIntegers, *const kAmxIntegers;
 
 }  // namespace sprat::cpu

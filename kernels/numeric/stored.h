@@ -14,32 +14,20 @@ SPRAT_INLINE bool has_block_scales(const SpratWeight& weight) {
   return weight.scale_element == SPRAT_E8M0 || weight.scale_element == SPRAT_E4M3;
 }
 
-// Whether this is a row of the table in docs/formats.md.
-SPRAT_INLINE bool is_known_format(const SpratWeight& weight) {
-  const int element = weight.element, input = weight.input_element;
-  const int64_t group = weight.group_size;
+// The ways to scale a weight that the layouts have room for. Each back end's decoders say which
+// elements go with which, and it refuses the rest.
+enum class Scaling { kUnknown, kNoGroups, kHalves, kTwoLevels, kMx, kNvfp4 };
+
+SPRAT_INLINE Scaling scaling_of(const SpratWeight& weight) {
+  const int64_t scale = weight.scale_element, group = weight.group_size;
   const bool grouped = group == 32 || group == 64 || group == 128 || group == 256;
-  if (has_block_scales(weight)) {
-    if (weight.sparse || weight.zero_point || input != SPRAT_NONE) return false;
-    if (weight.scale_element == SPRAT_E8M0) {
-      return (element == SPRAT_E2M1 || element == SPRAT_E4M3) && group == kMxBlock;
-    }
-    return element == SPRAT_E2M1 && group == 16 && !weight.mx_inputs;
-  }
-  if (weight.mx_inputs) return false;
-  if (weight.sparse && bits_of(element) < 8 && !is_half(weight.scale_element)) return false;
-  if (is_half(weight.scale_element)) {
-    return is_integer(element) && input == SPRAT_NONE && (grouped || group == 0);
-  }
-  if (weight.zero_point) return false;
-  if (weight.scale_element == SPRAT_INT8) {
-    return element == SPRAT_INT4 && input == SPRAT_INT8 && grouped;
-  }
-  if (weight.scale_element != SPRAT_NONE || group != 0) return false;
-  if (is_integer(element)) return input == SPRAT_INT8 || input == element;
-  if (is_half(element)) return weight.sparse && input == SPRAT_NONE;
-  if (is_fp8(element)) return is_fp8(input);
-  return input == SPRAT_NONE && (bits_of(element) == 5 || bits_of(element) == 6);
+  if (weight.zero_point && !is_half(scale)) return Scaling::kUnknown;
+  if (scale == SPRAT_E8M0 && group == kMxBlock) return Scaling::kMx;
+  if (weight.mx_inputs) return Scaling::kUnknown;
+  if (scale == SPRAT_NONE && group == 0) return Scaling::kNoGroups;
+  if (is_half(scale) && (grouped || group == 0)) return Scaling::kHalves;
+  if (scale == SPRAT_INT8 && grouped) return Scaling::kTwoLevels;
+  return scale == SPRAT_E4M3 && group == 16 ? Scaling::kNvfp4 : Scaling::kUnknown;
 }
 
 SPRAT_INLINE bool has_channel_scales(const SpratWeight& weight) {

@@ -34,7 +34,7 @@ struct Backend {
   }
 
   static void check_support(const SpratWeight& weight, int element, int) {
-    require(is_known_format(weight), "it has no kernel for this format");
+    with_format(weight, element, [](auto) {});
     check_gpu_limits(weight, element);
   }
 
@@ -59,7 +59,7 @@ struct Backend {
       launch(round_to_mx, ceil_div(problem.m * mx_row_inputs(problem) / kMxBlock, kThreads),
              context, problem, static_cast<uint16_t*>(workspace));
     }
-    (problem.weight.sparse ? launch_gemm<true> : launch_gemm<false>)(gemm, context);
+    launch_gemm(gemm, context);
   }
 };
 

@@ -1,6 +1,7 @@
 // What each format is made of here: one of the shared decoders, and an atom.
 #pragma once
 
+#include "abi/table.h"
 #include "rocm/architecture.h"
 #include "rocm/layout.h"
 
@@ -79,53 +80,75 @@ struct Format {
   static constexpr FragmentShape fragment() { return {Decoder::kBits, Atom::kSparse}; }
 };
 
-// The functions below call `visit` with a value of the weight's Format.
+// The functions below call `visit` with a value of the weight's Format, or throw if it has none.
 
 template <int Half, bool Sparse>
-void with_half_format(const SpratWeight& weight, auto visit) {
+void with_half_format(int element, Scaling scaling, auto visit) {
   using enum Groups;
+  using enum Scaling;
   using Lane = HalfLane<Half>;
   using Multiply = Atom<Half, Half, Sparse>;
-  const int element = weight.element;
-  if (element == SPRAT_INT4) return visit(Format<Differences<Lane, 4>, Multiply, kHalfScales>{});
-  if (element == SPRAT_INT8) return visit(Format<Differences<Lane, 8>, Multiply, kHalfScales>{});
+  if (element == SPRAT_INT4 && scaling == kHalves)
+    return visit(Format<Differences<Lane, 4>, Multiply, kHalfScales>{});
+  if (element == SPRAT_INT8 && scaling == kHalves)
+    return visit(Format<Differences<Lane, 8>, Multiply, kHalfScales>{});
   if constexpr (Sparse) {
     using Rounding = HalfLane<Half, false>;
     using OtherHalf =
         std::conditional_t<Half == SPRAT_FP16, Bf16Floats<Rounding>, NarrowFloats<Rounding, 16>>;
-    if (element == Half) return visit(Format<Verbatim<16>, Multiply>{});
-    visit(Format<OtherHalf, Multiply>{});
+    if (element == Half && scaling == kNoGroups) return visit(Format<Verbatim<16>, Multiply>{});
+    if (is_half(element) && scaling == kNoGroups) return visit(Format<OtherHalf, Multiply>{});
   } else {
-    if (weight.scale_element == SPRAT_E4M3)
+    if (element == SPRAT_E2M1 && scaling == kNvfp4)
       return visit(Format<Nvfp4Floats<Half>, Multiply, kInDecoder>{});
-    if (element == SPRAT_E2M1) return visit(Format<NarrowFloats<Lane, 4>, Multiply, kMxScales>{});
-    if (element == SPRAT_E4M3) return visit(Format<NarrowFloats<Lane, 8>, Multiply, kMxScales>{});
-    if (bits_of(element) == 5) return visit(Format<NarrowFloats<Lane, 5>, Multiply>{});
-    visit(Format<NarrowFloats<Lane, 6>, Multiply>{});
+    if (element == SPRAT_E2M1 && scaling == kMx)
+      return visit(Format<NarrowFloats<Lane, 4>, Multiply, kMxScales>{});
+    if (element == SPRAT_E4M3 && scaling == kMx)
+      return visit(Format<NarrowFloats<Lane, 8>, Multiply, kMxScales>{});
+    if (bits_of(element) == 5 && scaling == kNoGroups)
+      return visit(Format<NarrowFloats<Lane, 5>, Multiply>{});
+    if (bits_of(element) == 6 && scaling == kNoGroups)
+      return visit(Format<NarrowFloats<Lane, 6>, Multiply>{});
   }
+  require(false, kNoKernel);
 }
 
 template <int Weight, bool Sparse>
 void with_fp8_format(int input, auto visit) {
   if (input == SPRAT_E4M3) return visit(Format<Verbatim<8>, Atom<Weight, SPRAT_E4M3, Sparse>>{});
-  visit(Format<Verbatim<8>, Atom<Weight, SPRAT_E5M2, Sparse>>{});
+  if (input == SPRAT_E5M2) return visit(Format<Verbatim<8>, Atom<Weight, SPRAT_E5M2, Sparse>>{});
+  require(false, kNoKernel);
 }
 
 template <bool Sparse>
 void with_format(const SpratWeight& weight, int x_element, auto visit) {
+  using enum Scaling;
   using Integers = Atom<SPRAT_INT8, SPRAT_INT8, Sparse>;
+  const Scaling scaling = scaling_of(weight);
   const int element = weight.element, input = weight.input_element;
   if (input == SPRAT_NONE) {
-    if (x_element == SPRAT_BF16) return with_half_format<SPRAT_BF16, Sparse>(weight, visit);
-    return with_half_format<SPRAT_FP16, Sparse>(weight, visit);
+    if (x_element == SPRAT_BF16)
+      return with_half_format<SPRAT_BF16, Sparse>(element, scaling, visit);
+    return with_half_format<SPRAT_FP16, Sparse>(element, scaling, visit);
   }
-  if (element == SPRAT_E4M3) return with_fp8_format<SPRAT_E4M3, Sparse>(input, visit);
-  if (element == SPRAT_E5M2) return with_fp8_format<SPRAT_E5M2, Sparse>(input, visit);
-  if (element == SPRAT_INT8) return visit(Format<Bytes<ByteLane, 8>, Integers>{});
+  if (element == SPRAT_E4M3 && scaling == kNoGroups)
+    return with_fp8_format<SPRAT_E4M3, Sparse>(input, visit);
+  if (element == SPRAT_E5M2 && scaling == kNoGroups)
+    return with_fp8_format<SPRAT_E5M2, Sparse>(input, visit);
+  if (element == SPRAT_INT8 && scaling == kNoGroups && input == SPRAT_INT8)
+    return visit(Format<Bytes<ByteLane, 8>, Integers>{});
   if constexpr (!Sparse) {
-    if (weight.group_size == 0) return visit(Format<Bytes<ByteLane, 4>, Integers>{});
-    visit(Format<TwoLevelBytes<ByteLane>, Integers, Groups::kInDecoder>{});
+    if (element == SPRAT_INT4 && scaling == kNoGroups && is_integer(input))
+      return visit(Format<Bytes<ByteLane, 4>, Integers>{});
+    if (element == SPRAT_INT4 && scaling == kTwoLevels && input == SPRAT_INT8)
+      return visit(Format<TwoLevelBytes<ByteLane>, Integers, Groups::kInDecoder>{});
   }
+  require(false, kNoKernel);
+}
+
+void with_format(const SpratWeight& weight, int x_element, auto visit) {
+  if (weight.sparse) return with_format<true>(weight, x_element, visit);
+  with_format<false>(weight, x_element, visit);
 }
 
 }  // namespace sprat::rocm

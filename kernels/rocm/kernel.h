@@ -68,9 +68,8 @@ SPRAT_KERNEL void add_partials(Gemm gemm) {
   QuadWriter(gemm, channel, Atom::kSumFactor).write(token, sums);
 }
 
-template <bool Sparse>
-void launch_gemm(const Gemm& gemm, const SpratContext& context) {
-  with_format<Sparse>(gemm.problem.weight, gemm.problem.element, [&]<class Format>(Format) {
+inline void launch_gemm(const Gemm& gemm, const SpratContext& context) {
+  with_format(gemm.problem.weight, gemm.problem.element, [&]<class Format>(Format) {
     const bool few = gemm.tile_tokens == Gemm::kFewTokens;
     launch(few ? gemm_kernel<Format, Gemm::kFewTokens> : gemm_kernel<Format, Gemm::kManyTokens>,
            gemm.tiles() * gemm.splits, context, gemm);

@@ -55,14 +55,16 @@ def test_a_back_end_that_cannot_run_raises_when_forced():
         layer_of()(torch.ones(64))
 
 
-def test_the_kernels_take_the_formats_of_the_table_and_no_others():
-    schemes = [scheme for name in sprat.formats() for scheme in Scheme.every(name)]
+def test_a_back_end_takes_the_formats_of_the_table_and_no_others(backend):
+    names = ["mxfp8", "mxfp4"] if backend.backend.startswith("sm100a") else sprat.formats()
+    schemes = [scheme for name in names for scheme in Scheme.every(name)]
+    if any(status.detail.endswith("code for 7.5") for status in sprat.backends()):
+        schemes = [s for s in schemes if not s.is_sparse or backend.backend != "cuda"]
     table = {WeightSpec.of(s, 1, 1, dtype).fields() for s in schemes for dtype in SCALE_DTYPES}
     elements, flag, groups = list(map(int, Element)), (0, 1), (0, 16, 32, 48, 64, 128, 256, 512)
     every = itertools.product([1], [1], elements, elements, flag, elements, groups, flag, flag)
-    assert backends.load_backend("cpu") is None
-    refusal = torch.ops.sprat.refusal.default
-    assert {fields for fields in every if not refusal("cpu", fields, Element.FP16, 0)} == table
+    refusal, where = torch.ops.sprat.refusal.default, (Element.FP16, backend.device.index or 0)
+    assert {fields for fields in every if not refusal(backend.backend, fields, *where)} == table
 
 
 def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):

@@ -1,4 +1,4 @@
-// What the CUDA back ends have in common: the layout, its limits, and the handling of inputs.
+// What the CUDA back ends have in common: the layout, and the handling of inputs.
 #pragma once
 
 #include "abi/limits.h"
@@ -13,11 +13,6 @@ struct CommonBackend {
 
   static void round_tokens(const SpratRounding& job, const SpratContext& context);
   static void prune_tokens(const SpratPruning& job, const SpratContext& context);
-
-  static void check_support(const SpratWeight& weight, int element) {
-    require(is_known_format(weight), "it has no kernel for this format");
-    check_gpu_limits(weight, element);
-  }
 
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }
   static void pack(const SpratWeight& weight, const SpratStored& from, void* to,

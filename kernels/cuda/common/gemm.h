@@ -17,7 +17,7 @@ struct Gemm {
   SpratEpilogue epilogue;
   int m, n, k;
   int element, input_element;  // Of the weight, and of x as it lies.
-  int scale_element;
+  Scaling scaling;
   int group_shift;  // input >> group_shift is the group.
   bool sparse, zero_point;
   bool bf16;            // Of y.
@@ -37,7 +37,7 @@ struct Gemm {
         element(problem.weight.element),
         input_element(problem.weight.input_element ? problem.weight.input_element
                                                    : problem.element),
-        scale_element(problem.weight.scale_element),
+        scaling(scaling_of(problem.weight)),
         group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size *
                                                               groups_in_record(problem.weight))
                                               : 31),

@@ -14,11 +14,10 @@ auto recent_plan(const Gemm& gemm, int device, Choose choose) {
   using Key = std::array<int, 10>;
   constexpr size_t kRemembered = 16;
   thread_local std::deque<std::pair<Key, decltype(choose())>> recent;
-  const Key key{device,           gemm.m,
-                gemm.n,           gemm.k,
-                gemm.element,     gemm.input_element,
-                gemm.group_shift, gemm.zero_point,
-                gemm.sparse,      gemm.scale_element};
+  const Key key{device,           gemm.m,          gemm.n,
+                gemm.k,           gemm.element,    gemm.input_element,
+                gemm.group_shift, gemm.zero_point, gemm.sparse,
+                int(gemm.scaling)};
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;
   }

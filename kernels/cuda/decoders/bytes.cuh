@@ -21,7 +21,7 @@ struct WidenedInt4 : DecoderDefaults<Atom<SPRAT_INT8>, 4> {
   static constexpr float kSumFactor = 1.0f / 16;
 
   static bool takes(const Gemm& gemm) {
-    return gemm.element == SPRAT_INT4 && gemm.input_element == Input && !gemm.layout.groups;
+    return gemm.element == SPRAT_INT4 && gemm.input_element == Input;
   }
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
@@ -35,10 +35,11 @@ struct ForInt4Cores<WidenedInt4<SPRAT_INT4>> : std::type_identity<Verbatim<SPRAT
 // int4 to int8 by a group's scale, two weights a multiply-add, in 16-bit fixed point.
 class TwoLevelInt4 : public DecoderDefaults<Atom<SPRAT_INT8>, 4> {
  public:
+  static constexpr Scaling kScaling = Scaling::kTwoLevels;
   static constexpr int kScaleBytes = 1;
 
   static bool takes(const Gemm& gemm) {
-    return gemm.element == SPRAT_INT4 && gemm.input_element == SPRAT_INT8 && gemm.layout.groups;
+    return gemm.element == SPRAT_INT4 && gemm.input_element == SPRAT_INT8;
   }
 
   SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* scales, const uint8_t*) {

@@ -1,6 +1,6 @@
 // A decoder turns a lane's packed words into the A operands of an atom. Each has
 //
-//   takes         whether it is the one for a problem
+//   takes         whether it is the one for a problem of its kScaling
 //   Atom, kWords  its multiply, and the words that a lane has of a chunk
 //   load_group    reads one group's constants for the lane's two channels, if kScaleBytes is not 0
 //   reg           one register of the chunk's operands, as lane_words.h numbers them
@@ -20,6 +20,7 @@ struct DecoderDefaults {
   using Atom = AtomType;
   using LaneWords = uint32_t[Words];
   static constexpr int kWords = Words;
+  static constexpr Scaling kScaling = Scaling::kNoGroups;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kRecordsAreChunks = false;  // Or else a group may have any size.
   static constexpr bool kChannelScales = true;

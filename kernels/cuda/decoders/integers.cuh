@@ -10,6 +10,7 @@ namespace sprat::cuda {
 template <class Half, int Bits>
 struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
   using Pair = typename Half::Pair;
+  static constexpr Scaling kScaling = Scaling::kHalves;
   static constexpr int kScaleBytes = 2;
   static constexpr bool kChannelScales = false;
 

@@ -3,7 +3,7 @@
 
 #include <tuple>
 
-#include "abi/table.h"
+#include "abi/limits.h"
 #include "cuda/decoders/blocks.cuh"
 #include "cuda/decoders/bytes.cuh"
 #include "cuda/decoders/floats.cuh"
@@ -53,14 +53,29 @@ void with_decoder(int decoder, Visit visit) {
 
 template <class Decoder>
 bool takes(const Gemm& gemm) {
-  return Decoder::Atom::kSparse == gemm.sparse && Decoder::takes(gemm);
+  return Decoder::Atom::kSparse == gemm.sparse && Decoder::kScaling == gemm.scaling &&
+         Decoder::takes(gemm);
+}
+
+template <class... Each>
+bool any_takes(const Gemm& gemm, const std::tuple<Each...>*) {
+  return (takes<Each>(gemm) || ...);
+}
+
+inline void check_decodable(const SpratWeight& weight, int element) {
+  check_gpu_limits(weight, element);
+  // A Gemm cannot describe these.
+  require(scaling_of(weight) != Scaling::kUnknown && !is_half(weight.input_element), kNoKernel);
+  SpratProblem problem{};
+  problem.weight = weight, problem.element = element;
+  require(any_takes(Gemm(problem), static_cast<Decoders*>(nullptr)), kNoKernel);
 }
 
 template <class Plan, int Decoder = 0>
 void launch_decoder(const Gemm& gemm, const Plan& plan, void* workspace,
                     const SpratContext& context) {
   if constexpr (Decoder == std::tuple_size_v<Decoders>) {
-    require(false, "it has no kernel for this format");
+    require(false, kNoKernel);
   } else if (takes<std::tuple_element_t<Decoder, Decoders>>(gemm)) {
     launch_part<Decoder % SPRAT_PARTS>(Decoder, gemm, plan, workspace, context);
   } else {

@@ -22,7 +22,7 @@ struct Backend : CommonBackend {
   }
 
   static void check_support(const SpratWeight& weight, int element, int device) {
-    CommonBackend::check_support(weight, element);
+    check_decodable(weight, element);
     require(element != SPRAT_BF16 || code_architecture(device) >= 80,
             "bfloat16 needs compute capability 8.0 or later; use float16");
     require(!weight.sparse || code_architecture(device) >= 80,

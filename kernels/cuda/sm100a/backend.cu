@@ -51,7 +51,10 @@ struct Backend {
   static void prune_tokens(const SpratPruning&, const SpratContext&) { require(false, kFormats); }
 
   static void check_support(const SpratWeight& weight, int element, int) {
-    require(is_known_format(weight) && weight.mx_inputs, kFormats);
+    const bool has_element = weight.element == SPRAT_E2M1 || weight.element == SPRAT_E4M3;
+    require(has_element && scaling_of(weight) == Scaling::kMx && weight.mx_inputs &&
+                !weight.sparse && !weight.input_element,
+            kFormats);
     check_gpu_limits(weight, element);
   }
 

@@ -43,7 +43,7 @@ struct Backend : CommonBackend {
   }
 
   static void check_support(const SpratWeight& weight, int element, int) {
-    CommonBackend::check_support(weight, element);
+    check_decodable(weight, element);
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
