@@ -40,7 +40,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     token_scales.wait();
 
     if (arguments.plan.splits > 1) {
-      return Reduction<Decoder, kTile>(arguments, warp, lane).finish(sums, first_channel, tokens);
+      return Reduction<Decoder, kTile>(arguments, warp, lane).finish(sums, writers, tokens);
     }
     if (segment.blocks.end < arguments.gemm.layout.blocks) {
       handover.give(sums);
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
     ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads + waits_for_pair);
     if (threadIdx.x == 0) {
       ring.inbox_filled().init(1);
-      ring.cluster_drained().init(arguments.plan.splits * kTile.consumer_warps());
+      ring.cluster_drained().init(arguments.plan.splits);
     }
     publish_barriers();
   }

@@ -99,6 +99,12 @@ SPRAT_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// Waits for the threads of the block's first warps.
+template <int Warps>
+SPRAT_DEVICE void sync_warps() {
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * Warps) : "memory");
+}
+
 // Waits for every thread of the cluster. It orders no memory but published barriers.
 SPRAT_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::

@@ -1,7 +1,8 @@
 // Adds the sums of a cluster that split one tile's K, without touching global memory.
 //
-// The tile's fragments are dealt out to the blocks in turn. Every block sends each fragment to the
-// inbox of its owner, who adds them in order of rank, so the result never varies.
+// A warp's sums are cut into lots of a few fragments, which are dealt out to the blocks in turn.
+// Every block puts each lot in the inbox of its owner. There the same warp, which already has its
+// channels' scales, adds them in order of rank, so the result never varies.
 #pragma once
 
 #include "cuda/sm90a/mainloop.cuh"
@@ -12,76 +13,93 @@ namespace sprat::cuda::sm90a {
 
 template <class Decoder, Tile kTile>
 class Reduction {
-  static constexpr int kWarps = kTile.consumer_warps();
-  static constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
+  using Writer = ChannelPairWriter<Decoder>;
+  static constexpr int kLotFragments = kTile.lot_fragments();
+  static constexpr int kWarpLots = kTile.lots() / kTile.consumer_warps();
+  static constexpr int kStripLots = kWarpLots / kTile.strips();
 
  public:
   SPRAT_DEVICE Reduction(const Arguments& arguments, int warp, int lane)
       : arguments_(arguments),
         splits_(arguments.plan.splits),
+        reciprocal_(ceil_div(1 << 16, splits_)),
         rank_(Schedule::rank(arguments)),
         warp_(warp),
         lane_(lane) {}
 
-  SPRAT_DEVICE void finish(const Sums<Decoder, kTile>& sums, int first_channel,
+  SPRAT_DEVICE void finish(const Sums<Decoder, kTile>& sums, const Writer (&writers)[2],
                            Range tokens) const {
     if (warp_ == 0 && lane_ == 0) {
-      const int owned = ceil_div(kTile.fragments() - rank_, splits_);
-      filled().arrive_expecting(owned * splits_ * kFragmentSumBytes);
+      filled().arrive_expecting(owned_before(kTile.lots()) * (splits_ - 1) * kTile.lot_bytes());
     }
     if constexpr (!kTile.inbox_is_apart()) {
       // The inboxes overlay the rings, which every warp of the cluster must have finished with.
       const Barrier drained = Ring(arguments_).cluster_drained();
-      __syncwarp();
-      if (lane_ < splits_) arrive_in_block(lane_, drained);
+      sync_warps<kTile.consumer_warps()>();
+      if (warp_ == 0 && lane_ < splits_) arrive_in_block(lane_, drained);
       drained.wait(0);
     }
-    send_fragments(sums);
+    deal_lots(sums);
     filled().wait(0);
-    add_owned_fragments(first_channel, tokens);
+    add_owned_lots(writers, tokens);
   }
 
  private:
   SPRAT_DEVICE Barrier filled() const { return Ring(arguments_).inbox_filled(); }
 
-  SPRAT_DEVICE const uint4* slot(int index) const {
-    const uint8_t* inbox = shared_memory + arguments_.shared.inbox;
-    return reinterpret_cast<const uint4*>(inbox + index * kFragmentSumBytes) + lane_;
+  // Exact for these small numbers, and much shorter than a division.
+  SPRAT_DEVICE int round_of(int lot) const { return lot * reciprocal_ >> 16; }
+  SPRAT_DEVICE int owned_before(int lot) const { return round_of(lot - rank_ + splits_ - 1); }
+
+  SPRAT_DEVICE uint4* slot(int index, int fragment) const {
+    uint8_t* lot = shared_memory + arguments_.shared.inbox + index * kTile.lot_bytes();
+    return reinterpret_cast<uint4*>(lot + fragment * kFragmentSumBytes) + lane_;
   }
 
-  SPRAT_DEVICE void send_fragments(const Sums<Decoder, kTile>& sums) const {
-    // Exact for these small numbers, and much shorter than a division for each fragment.
-    const int reciprocal = ceil_div(1 << 16, splits_);
+  SPRAT_DEVICE void deal_lots(const Sums<Decoder, kTile>& sums) const {
 #pragma unroll
-    for (int index = 0; index < kTile.strips() * kTokenFragments; ++index) {
-      const int fragment = index * kWarps + warp_;
-      const int first_slot = (fragment * reciprocal >> 16) * splits_;
-      send(fragment - first_slot, shared_address(slot(first_slot + rank_)),
-           fragment_at(sums_of_fragment<kTile>(sums, index)), filled());
+    for (int index = 0; index < kWarpLots; ++index) {
+      const int lot = warp_ * kWarpLots + index;
+      const int first_slot = round_of(lot) * splits_, owner = lot - first_slot;
+#pragma unroll
+      for (int at = 0; at < kLotFragments; ++at) {
+        uint4* to = slot(first_slot + rank_, at);
+        const uint4 values = fragment_at(sums_of_fragment<kTile>(sums, index * kLotFragments + at));
+        // A block's own lots stay off the cluster's network, which is slow.
+        if (owner == rank_) {
+          *to = values;
+        } else {
+          send(owner, shared_address(to), values, filled());
+        }
+      }
     }
   }
 
-  SPRAT_DEVICE void add_owned_fragments(int first_channel, Range tokens) const {
-#pragma unroll 2
-    for (int first_slot = warp_ * splits_; first_slot + rank_ < kTile.fragments();
-         first_slot += kWarps * splits_) {
-      const unsigned fragment = first_slot + rank_, index = fragment / kWarps;
-      const int channel = warp_channel<kTile>(fragment % kWarps, index / kTokenFragments);
-      const int token = index % kTokenFragments * kFragmentTokens;
-      const ChannelPairWriter<Decoder> writer(arguments_.gemm,
-                                              first_channel + channel + lane_channel(lane_));
-      typename Decoder::Atom::Sum sums[4] = {};
+  SPRAT_DEVICE void add_owned_lots(const Writer (&writers)[2], Range tokens) const {
+    const int first_lot = warp_ * kWarpLots;
+#pragma unroll 1
+    for (int first_slot = owned_before(first_lot) * splits_;
+         first_slot + rank_ < first_lot + kWarpLots; first_slot += splits_) {
+      typename Decoder::Atom::Sum sums[4 * kLotFragments] = {};
 #pragma unroll
       for (int source = 0; source < kMostSplits; ++source) {
-        if (source < splits_) accumulate(sums, *slot(first_slot + source));
+        if (source >= splits_) break;
+#pragma unroll
+        for (int at = 0; at < kLotFragments; ++at) {
+          accumulate(sums + 4 * at, *slot(first_slot + source, at));
+        }
       }
+      const unsigned index = first_slot + rank_ - first_lot;
+      const int token = index % kStripLots * kLotFragments * kFragmentTokens;
+      // Copies, since a choice between addresses would put both in local memory.
+      const Writer writer = index < kStripLots ? Writer(writers[0]) : Writer(writers[1]);
       writer.write({tokens.begin + token, tokens.end}, sums,
                    StagedTokenScales<kTile>(arguments_, warp_, lane_).from(token));
     }
   }
 
   const Arguments& arguments_;
-  const int splits_, rank_, warp_, lane_;
+  const int splits_, reciprocal_, rank_, warp_, lane_;
 };
 
 }  // namespace sprat::cuda::sm90a

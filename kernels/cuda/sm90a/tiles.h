@@ -56,6 +56,10 @@ struct Tile {
   SPRAT_INLINE constexpr int threads() const {
     return warpgroups * kWarpgroupThreads + (trades_registers() ? kWarpgroupThreads : 32);
   }
+  // Blocks that split a tile deal its fragments out in lots, and write a lot at a time.
+  SPRAT_INLINE constexpr int lot_fragments() const { return tokens >= 96 ? 4 : is_small() ? 1 : 2; }
+  SPRAT_INLINE constexpr int lots() const { return fragments() / lot_fragments(); }
+  SPRAT_INLINE constexpr int lot_bytes() const { return lot_fragments() * kFragmentSumBytes; }
   // A small inbox has memory of its own, so that sums can be sent while others still multiply.
   SPRAT_INLINE constexpr bool inbox_is_apart() const { return tokens <= 32; }
 };
@@ -102,7 +106,7 @@ struct SharedLayout {
   int stage_record_bytes, records, inbox, token_scales, barriers, bytes;
 
   SharedLayout(const Tile& tile, const Gemm& gemm, int stages, int splits) {
-    const int inbox_bytes = splits > 1 ? round_up(tile.fragments(), splits) * kFragmentSumBytes : 0;
+    const int inbox_bytes = splits > 1 ? round_up(tile.lots(), splits) * tile.lot_bytes() : 0;
     stage_record_bytes = gemm.groups_per_block() * gemm.layout.record_bytes;
     records = stages * tile.stage_bytes();
     const int ring_bytes = records + stages * stage_record_bytes;
