@@ -30,6 +30,7 @@ def paths_of(plan):
     """The ways through the kernels that a plan takes."""
     way = "shared" if plan.shared_tiles else "cluster" if plan.splits > 1 else "whole"
     paths = {("sm90a", plan.tokens, way), ("cuda", plan.core_tokens, plan.core_splits > 1)}
+    paths.add(("splits", plan.splits))
     special = {
         "a tile in many parts": 0 < plan.shared_tiles < plan.clusters,
         "whole and shared tiles": 0 < plan.shared_tiles < plan.tiles,
@@ -54,3 +55,7 @@ def schedule_problems(scheme):
             chosen.append(problem)
             taken |= paths_of(plan)
     return chosen
+
+
+# Blocks of a small tile that each take two, and one that takes one.
+EVEN_TURNS = (13, 128 * 401 - 24, 128 * 32 - 16)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sprat
-from plans import schedule_problems
+from plans import EVEN_TURNS, schedule_problems
 from support import integer_input, make_case, rows_of, run_poisoned
 
 
@@ -13,7 +13,7 @@ def test_every_tile_and_schedule(target, scheme):
         # Both tiles, and several of each; K whole, and split unevenly into odd and even lengths.
         problems = [(3, 100, 368), (17, 130, 880), (33, 100, 1136), (65, 120, 240)]
     elif target.backend in ("cuda", "sm90a"):
-        problems = schedule_problems(scheme)
+        problems = schedule_problems(scheme) + [EVEN_TURNS] * (target.backend == "sm90a")
     else:
         pytest.skip("it has one schedule")
     for m, n, k in problems:

@@ -1,6 +1,7 @@
 import random
 
-from plans import paths_of, plans_for, schedule_problems
+from plans import EVEN_TURNS, paths_of, plans_for, schedule_problems
+from sprat.formats.scheme import Scheme
 
 
 def test_every_plan_is_one_that_the_kernels_can_run(scheme):
@@ -28,4 +29,9 @@ def test_the_schedule_tests_reach_every_tile_and_every_way_to_divide_the_work(sc
     assert len({plan.tokens for plan in plans}) == plans[0].tile_kinds
     assert len([path for path in paths if path[0] == "cuda"]) == 8
     assert len([path for path in paths if isinstance(path, str)]) == 5
-    assert any(plan.splits > 1 for plan in plans)
+    assert len({plan.splits for plan in plans}) >= 6
+
+
+def test_very_many_small_tiles_are_dealt_in_even_turns():
+    [plan] = plans_for(Scheme.of("w4a16"), [EVEN_TURNS])
+    assert (plan.tokens, plan.tiles, plan.clusters, plan.shared_tiles) == (16, 401, 201, 0)

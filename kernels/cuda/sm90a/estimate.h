@@ -24,13 +24,13 @@ inline double decoding_work(const Gemm& gemm) {
   return gemm.sparse ? dense / 2 : dense;
 }
 
-// Microseconds, here and below. The constants are an H100's; docs/architecture.md says how they
-// were fitted. This is for one block of K.
+// Roughly microseconds, here and below: the constants were fitted to rank an H100's plans, as
+// docs/architecture.md says, not to foretell their times. This is for one block of K.
 inline double block_time(const Tile& tile, const Gemm& gemm) {
-  constexpr double kSmall = 0.232, kSmallInputByte = 0.00168, kSmallDecoding = 0.00398;
-  constexpr double kInputByte = 0.23, kDecoding = 0.00563;
+  constexpr double kSmall = 0.49, kSmallInputByte = 0.00147, kSmallDecoding = 0.00328;
+  constexpr double kInputByte = 0.294, kDecoding = 0.0156;
   // By sparsity, then by the bytes of an input.
-  constexpr double kToken[2][2] = {{0.00227, 0.00409}, {0.00151, 0.00169}};
+  constexpr double kToken[2][2] = {{0.00262, 0.00626}, {0.00181, 0.00326}};
   if (tile.is_small()) {
     return kSmall + kSmallInputByte * tile.tokens * tile.input_bytes +
            kSmallDecoding * decoding_work(gemm);
@@ -40,12 +40,12 @@ inline double block_time(const Tile& tile, const Gemm& gemm) {
 }
 
 inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
-  constexpr double kShallowRing = 1.03, kStoreToken = 0.00939, kPair = 8.93, kColdStart = 0.0265;
-  constexpr double kCrowding = 0.0147, kCrowdingInThrees = 0.196, kDrift = 0.131,
-                   kSteadyBlocks = 64;
-  constexpr double kMemoryBytes = 2.9e6, kL2Bytes = 6.85e6;
-  constexpr double kReductionToken = 0.0341, kReductionBlock = 0.137;
-  constexpr double kHandover = 1.78, kHandoverToken = 0.00835;
+  constexpr double kShallowRing = 1.34, kStoreToken = 0.0135, kPair = 11, kColdStart = 0.0254;
+  constexpr double kCrowding = 0.0312, kCrowdingInThrees = 0.204, kDrift = 0.209,
+                   kSteadyBlocks = 34.2;
+  constexpr double kMemoryBytes = 2.9e6, kL2Bytes = 7.04e6;
+  constexpr double kReductionToken = 0.036, kReductionBlock = 0.308;
+  constexpr double kHandover = 4.55, kHandoverToken = 0.00925;
 
   const Tile tile = tile_for(plan.tile, gemm);
   const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
@@ -78,8 +78,10 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   if (has_room && together == 1 && tile.is_small())
     time += kDrift * std::max(length - kSteadyBlocks, 0.0);
   if (plan.panels > 1) time += kPair;
-  if (plan.splits > 1)
-    time += turns * (kReductionToken * tile.tokens + kReductionBlock * plan.splits);
+  if (plan.splits > 1) {
+    const double sent_tokens = tile.tokens * (plan.splits - 1.0) / plan.splits;
+    time += turns * (kReductionToken * sent_tokens + kReductionBlock * plan.splits);
+  }
   if (shares) {
     time += ceil_div(plan.clusters, plan.shared_tiles) * (kHandover + kHandoverToken * tile.tokens);
   }

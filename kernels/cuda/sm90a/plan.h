@@ -64,6 +64,19 @@ inline Plan with_spare_room(const Plan& plan, const Gemm& gemm, const Device& de
   return plan.blocks() <= device.multiprocessors && roomier.stages >= kDeepRing ? roomier : plan;
 }
 
+// Very many long tiles of the smallest kind run up to 8% faster if they are dealt evenly to rather
+// fewer than two blocks a multiprocessor, which leave room for the next kernel's two.
+inline Plan in_even_turns(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kFewestBlocksOfK = 32, kFewestStages = 4;
+  const int tiles = gemm.layout.panels, places = 2 * device.multiprocessors;
+  if (!kTiles[plan.tile].is_small() || tiles <= places || gemm.layout.blocks < kFewestBlocksOfK)
+    return plan;
+  Plan even{plan.tile, 1, 1, 4, int(ceil_div(tiles, ceil_div(tiles, places)))};
+  even.stages = stage_count(even, gemm, device);
+  const bool suits = 4 * even.clusters > 3 * places && 8 * even.clusters <= 7 * places;
+  return suits && even.stages >= kFewestStages ? even : plan;
+}
+
 inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
   Plan best{};
   double best_time = INFINITY;
@@ -77,7 +90,7 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
     });
     if (kTiles[number].tokens >= gemm.m) break;
   }
-  return with_spare_room(best, gemm, machine.device);
+  return in_even_turns(with_spare_room(best, gemm, machine.device), gemm, machine.device);
 }
 
 inline int64_t handover_bytes(const Plan& plan) {
