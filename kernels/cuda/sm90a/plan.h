@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90a/estimate.h"
+#include "cuda/sm90a/room.h"
 
 namespace sprat::cuda::sm90a {
 
@@ -43,40 +44,6 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
   }
 }
 
-// As many as leave room for the tile's other resident blocks.
-inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
-  constexpr int kReservedByDriver = 1024;
-  const Tile tile = tile_for(plan.tile, gemm);
-  const int room = device.shared_bytes / plan.resident - kReservedByDriver;
-  int stages = kMostStages;
-  while (SharedLayout(tile, gemm, stages, plan.splits).bytes > room) --stages;
-  return stages;
-}
-
-// With the smallest tile, blocks that each have a multiprocessor run up to a fifth slower if there
-// is room for exactly one more. So they leave room for two, if their ring is then still deep.
-inline Plan with_spare_room(const Plan& plan, const Gemm& gemm, const Device& device) {
-  constexpr int kDeepRing = 6;
-  if (plan.tile != 0 || plan.resident != 2 || plan.shared_tiles) return plan;
-  Plan roomier = plan;
-  roomier.resident = 3;
-  roomier.stages = stage_count(roomier, gemm, device);
-  return plan.blocks() <= device.multiprocessors && roomier.stages >= kDeepRing ? roomier : plan;
-}
-
-// Very many long tiles of the smallest kind run up to 8% faster if they are dealt evenly to rather
-// fewer than two blocks a multiprocessor, which leave room for the next kernel's two.
-inline Plan in_even_turns(const Plan& plan, const Gemm& gemm, const Device& device) {
-  constexpr int kFewestBlocksOfK = 32, kFewestStages = 4;
-  const int tiles = gemm.layout.panels, places = 2 * device.multiprocessors;
-  if (!kTiles[plan.tile].is_small() || tiles <= places || gemm.layout.blocks < kFewestBlocksOfK)
-    return plan;
-  Plan even{plan.tile, 1, 1, 4, int(ceil_div(tiles, ceil_div(tiles, places)))};
-  even.stages = stage_count(even, gemm, device);
-  const bool suits = 4 * even.clusters > 3 * places && 8 * even.clusters <= 7 * places;
-  return suits && even.stages >= kFewestStages ? even : plan;
-}
-
 inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
   Plan best{};
   double best_time = INFINITY;
@@ -90,7 +57,9 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
     });
     if (kTiles[number].tokens >= gemm.m) break;
   }
-  return in_even_turns(with_spare_room(best, gemm, machine.device), gemm, machine.device);
+  best = with_spare_room(best, gemm, machine.device);
+  best = without_room(best, gemm, machine);
+  return in_even_turns(best, gemm, machine.device);
 }
 
 inline int64_t handover_bytes(const Plan& plan) {

@@ -1,0 +1,62 @@
+// How much of a multiprocessor a plan's blocks take. What they leave lets the next kernel start
+// early, with effects that the estimate cannot foresee, so these rules come from timings.
+#pragma once
+
+#include "cuda/sm90a/estimate.h"
+
+namespace sprat::cuda::sm90a {
+
+// As many as leave room for the tile's other resident blocks.
+inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kReservedByDriver = 1024;
+  const Tile tile = tile_for(plan.tile, gemm);
+  const int room = device.shared_bytes / plan.resident - kReservedByDriver;
+  int stages = kMostStages;
+  while (SharedLayout(tile, gemm, stages, plan.splits).bytes > room) --stages;
+  return stages;
+}
+
+// With the smallest tile, blocks that each have a multiprocessor run up to a fifth slower if there
+// is room for exactly one more. So they leave room for two, if their ring is then still deep.
+inline Plan with_spare_room(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kDeepRing = 6;
+  if (plan.tile != 0 || plan.resident != 2 || plan.shared_tiles) return plan;
+  Plan roomier = plan;
+  roomier.resident = 3;
+  roomier.stages = stage_count(roomier, gemm, device);
+  return plan.blocks() <= device.multiprocessors && roomier.stages >= kDeepRing ? roomier : plan;
+}
+
+// Room for the next kernel saves a microsecond or two, but its blocks may then land two to a
+// multiprocessor. That costs more with long stretches of wide weights, and in clusters of three
+// that have much to multiply.
+inline Plan without_room(const Plan& plan, const Gemm& gemm, const Machine& machine) {
+  constexpr int kLongStretch = 96;
+  const Tile tile = tile_for(plan.tile, gemm);
+  const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
+  if (tile.is_small() || plan.shared_tiles || plan.blocks() > usable) return plan;
+  const bool is_long =
+      gemm.layout.blocks >= kLongStretch * plan.splits && tile.chunk.lane_words > 4;
+  const bool is_busy =
+      plan.splits == 3 && tile.tokens > 32 && tile.input_bytes == 2 && !gemm.sparse;
+  if (!is_long && !is_busy) return plan;
+  Plan alone = plan;
+  alone.resident = 1;
+  alone.stages = stage_count(alone, gemm, machine.device);
+  return alone;
+}
+
+// Very many long tiles of the smallest kind run up to 8% faster if they are dealt evenly to rather
+// fewer than two blocks a multiprocessor, which leave room for the next kernel's two.
+inline Plan in_even_turns(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kFewestBlocksOfK = 32, kFewestStages = 4;
+  const int tiles = gemm.layout.panels, places = 2 * device.multiprocessors;
+  if (!kTiles[plan.tile].is_small() || tiles <= places || gemm.layout.blocks < kFewestBlocksOfK)
+    return plan;
+  Plan even{plan.tile, 1, 1, 4, int(ceil_div(tiles, ceil_div(tiles, places)))};
+  even.stages = stage_count(even, gemm, device);
+  const bool suits = 4 * even.clusters > 3 * places && 8 * even.clusters <= 7 * places;
+  return suits && even.stages >= kFewestStages ? even : plan;
+}
+
+}  // namespace sprat::cuda::sm90a
