@@ -35,3 +35,11 @@ def test_the_schedule_tests_reach_every_tile_and_every_way_to_divide_the_work(sc
 def test_very_many_small_tiles_are_dealt_in_even_turns():
     [plan] = plans_for(Scheme.of("w4a16"), [EVEN_TURNS])
     assert (plan.tokens, plan.tiles, plan.clusters, plan.shared_tiles) == (16, 401, 201, 0)
+
+
+def test_rings_are_shorter_than_they_could_be_where_two_blocks_fit():
+    lone, in_twos = plans_for(Scheme.of("w4a16"), [(1, 3584, 18944), (16, 28672, 4096)])
+    assert (lone.clusters * lone.splits, lone.stages) == (112, 8)
+    assert (in_twos.clusters, in_twos.stages) == (224, 7)
+    for plan in (lone, in_twos):
+        assert (228 << 10) / 3 < plan.shared_bytes < 96 << 10

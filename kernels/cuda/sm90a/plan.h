@@ -57,7 +57,7 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
     });
     if (kTiles[number].tokens >= gemm.m) break;
   }
-  best = with_spare_room(best, gemm, machine.device);
+  best = with_shorter_ring(best, gemm, machine.device);
   best = without_room(best, gemm, machine);
   return in_even_turns(best, gemm, machine.device);
 }

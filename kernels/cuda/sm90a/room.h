@@ -16,15 +16,24 @@ inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device)
   return stages;
 }
 
-// With the smallest tile, blocks that each have a multiprocessor run up to a fifth slower if there
-// is room for exactly one more. So they leave room for two, if their ring is then still deep.
-inline Plan with_spare_room(const Plan& plan, const Gemm& gemm, const Device& device) {
-  constexpr int kDeepRing = 6;
-  if (plan.tile != 0 || plan.resident != 2 || plan.shared_tiles) return plan;
-  Plan roomier = plan;
-  roomier.resident = 3;
-  roomier.stages = stage_count(roomier, gemm, device);
-  return plan.blocks() <= device.multiprocessors && roomier.stages >= kDeepRing ? roomier : plan;
+inline bool has_wide_weights(const Tile& tile) { return tile.chunk.lane_words > 4; }
+
+// Where two blocks fit, the deepest ring is not the fastest. The smallest tile's blocks, if each
+// has a multiprocessor, are then more often joined there by another, and take a third longer.
+// Blocks that come in twos anyway lose a few percent, unless they take whole tiles of wide weights.
+inline Plan with_shorter_ring(Plan plan, const Gemm& gemm, const Device& device) {
+  constexpr int kLoneStages = 8, kEnoughBytes = 80 << 10;
+  if (plan.resident != 2) return plan;
+  const Tile tile = tile_for(plan.tile, gemm);
+  const bool is_lone = plan.blocks() <= device.multiprocessors;
+  if (is_lone && plan.tile == 0) {
+    Plan in_threes = plan;
+    in_threes.resident = 3;
+    plan.stages = at_most(plan.stages, at_least(kLoneStages, stage_count(in_threes, gemm, device)));
+  } else if (!is_lone && (plan.splits > 1 || !has_wide_weights(tile))) {
+    plan.stages = at_most(plan.stages, ceil_div(kEnoughBytes, tile.stage_bytes()));
+  }
+  return plan;
 }
 
 // Room for the next kernel saves a microsecond or two, but its blocks may then land two to a
@@ -35,8 +44,7 @@ inline Plan without_room(const Plan& plan, const Gemm& gemm, const Machine& mach
   const Tile tile = tile_for(plan.tile, gemm);
   const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
   if (tile.is_small() || plan.shared_tiles || plan.blocks() > usable) return plan;
-  const bool is_long =
-      gemm.layout.blocks >= kLongStretch * plan.splits && tile.chunk.lane_words > 4;
+  const bool is_long = gemm.layout.blocks >= kLongStretch * plan.splits && has_wide_weights(tile);
   const bool is_busy =
       plan.splits == 3 && tile.tokens > 32 && tile.input_bytes == 2 && !gemm.sparse;
   if (!is_long && !is_busy) return plan;

@@ -90,7 +90,10 @@ struct Plan {
   // Of what a cluster computes.
   TileGrid grid(const Gemm& gemm) const {
     const int tokens = kTiles[tile].tokens;
-    return {gemm.layout.panels / panels, ceil_div(gemm.m, tokens), ceil_div(1024, tokens)};
+    // A weight too large for L2 is read again for each band, and bytes leave room for taller ones.
+    const bool is_tall = gemm.input_bytes() == 1 && int64_t{gemm.n} * gemm.k > 32 << 20;
+    const int band = ceil_div(is_tall ? 2048 : 1024, tokens);
+    return {gemm.layout.panels / panels, ceil_div(gemm.m, tokens), band};
   }
 
   // The tokens that each tile really takes. They are dealt evenly, because the copy engine is slow
