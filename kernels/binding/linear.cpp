@@ -3,6 +3,7 @@
 
 #include "binding/checks.h"
 #include "binding/registry.h"
+#include "binding/text.h"
 #include "numeric/elements.h"
 #include "numeric/pruning.h"
 
@@ -24,7 +25,7 @@ SpratRounding rounding_of(Tensor& x, int32_t element) {
           element,       nullptr, nullptr};
 }
 
-std::tuple<Tensor, Tensor> round_tokens(Tensor x, std::string name, int64_t element) {
+std::tuple<Tensor, Tensor> round_tokens(Tensor x, Text name, int64_t element) {
   const SpratBackend& backend = loaded_backend(name);
   check(x.dim() > 0 && x.sizes().back() > 0, "the input's last dimension is empty");
   const DeviceScope scope(x, backend);
@@ -36,7 +37,7 @@ std::tuple<Tensor, Tensor> round_tokens(Tensor x, std::string name, int64_t elem
   return {codes, scales};
 }
 
-Tensor prune_tokens(Tensor x, std::string name, int64_t element, bool by_magnitude, bool relu2) {
+Tensor prune_tokens(Tensor x, Text name, int64_t element, bool by_magnitude, bool relu2) {
   const SpratBackend& backend = loaded_backend(name);
   check(x.dim() > 0 && x.sizes().back() > 0 && is_fp8(element),
         "only tokens of some inputs can be pruned, to FP8");
@@ -86,7 +87,7 @@ void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, Sprat
 
 // With `token_scales`, x is already rounded, and y is of the element `output`. SpratEpilogue
 // says what `transposed` means.
-Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, std::string name, Fields fields,
+Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields fields,
               int64_t activation, MaybeTensor token_scales, int64_t output, bool transposed) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};

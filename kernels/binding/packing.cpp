@@ -3,6 +3,7 @@
 
 #include "binding/checks.h"
 #include "binding/registry.h"
+#include "binding/text.h"
 #include "numeric/stored.h"
 
 namespace sprat {
@@ -24,7 +25,7 @@ SpratStored stored_from(const SpratWeight& weight, const std::vector<Tensor>& pa
           next(weight.n * position_row_bytes(weight), "the positions")};
 }
 
-Tensor pack(std::vector<Tensor> parts, std::string name, Fields fields) {
+Tensor pack(std::vector<Tensor> parts, Text name, Fields fields) {
   const SpratBackend& backend = loaded_backend(name);
   const SpratWeight weight = weight_from(fields);
   const SpratStored stored = stored_from(weight, parts);
@@ -35,7 +36,7 @@ Tensor pack(std::vector<Tensor> parts, std::string name, Fields fields) {
   return packed;
 }
 
-void unpack(Tensor packed, std::vector<Tensor> parts, std::string name, Fields fields) {
+void unpack(Tensor packed, std::vector<Tensor> parts, Text name, Fields fields) {
   const SpratBackend& backend = loaded_backend(name);
   const SpratWeight weight = weight_from(fields);
   const SpratStored stored = stored_from(weight, parts);

@@ -3,30 +3,31 @@
 
 #include "binding/registry.h"
 #include "binding/tensors.h"
+#include "binding/text.h"
 
 namespace sprat {
 namespace {
 
 std::string text_of(SpratError error) { return error ? error : ""; }
 
-std::string load(std::string name, std::string path) { return load_backend(name, path); }
+std::string load(Text name, Text path) { return load_backend(name, path); }
 
-std::string layout(std::string name) { return loaded_backend(name).layout; }
+std::string layout(Text name) { return loaded_backend(name).layout; }
 
-std::string architectures(std::string name) { return loaded_backend(name).architectures; }
+std::string architectures(Text name) { return loaded_backend(name).architectures; }
 
-std::tuple<bool, std::string> probe(std::string name, int64_t device) {
+std::tuple<bool, std::string> probe(Text name, int64_t device) {
   const char* kernel = nullptr;
   const SpratError error = loaded_backend(name).probe(device, &kernel);
   return {!error, error ? error : kernel};
 }
 
-std::string refusal(std::string name, Fields fields, int64_t element, int64_t device) {
+std::string refusal(Text name, Fields fields, int64_t element, int64_t device) {
   const SpratWeight weight = weight_from(fields);
   return text_of(loaded_backend(name).supports(&weight, element, device));
 }
 
-int64_t packed_bytes(std::string name, Fields fields) {
+int64_t packed_bytes(Text name, Fields fields) {
   const SpratWeight weight = weight_from(fields);
   return loaded_backend(name).packed_bytes(&weight);
 }
