@@ -211,6 +211,8 @@ outputs:
           then: pytorch >=2.10
         - transformers >=5.9
         - safetensors >=0.5
+        - regex
+        - rich
         - tqdm
     tests:
       - package_contents:

@@ -8,7 +8,7 @@ import tempfile
 from types import SimpleNamespace
 
 from native import compile_cpp
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 
 
 @functools.cache

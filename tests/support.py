@@ -15,16 +15,8 @@ from sprat.formats.bits import pack_bits
 from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import (
-    CHANNEL_SCALES,
-    CODES,
-    POSITIONS,
-    SCALES,
-    ZEROS,
-    StoredWeight,
-    WeightSpec,
-)
-from sprat.formats.weights import dequantize_weight
+from sprat.formats.spec import CHANNEL_SCALES, CODES, POSITIONS, SCALES, ZEROS, WeightSpec
+from sprat.formats.weight import QuantizedWeight
 from sprat.runtime.backends import NATIVE_BACKENDS
 
 TESTS = Path(__file__).parent
@@ -79,7 +71,7 @@ class Case:
     """A layer, and the weight that it was packed from. The reference never sees the packed form."""
 
     layer: sprat.Linear
-    stored: StoredWeight
+    stored: QuantizedWeight
 
     @staticmethod
     def of(stored, dtype, bias=None, activation=None):
@@ -104,7 +96,7 @@ class Case:
         if x.is_cuda and exact_weights and not scheme.element.is_integral:
             # Tensor cores truncate where a CPU rounds, so their sums drift further.
             of_product = 2.0**-8 if scheme.input_element in FP8 else 2.0**-14
-        spread = (x.float().square() @ dequantize_weight(self.stored).square().T).sqrt()
+        spread = (x.float().square() @ self.stored.dequantize().square().T).sqrt()
         smallest = torch.finfo(x.dtype).smallest_normal
         allowed = ROUNDING[x.dtype] * (exact.abs() + smallest) + 4 * of_product * spread
         assert (y.shape, y.dtype) == (exact.shape, x.dtype)
@@ -147,10 +139,10 @@ def stored_weight(spec, codes, exact=False):
         kept = sparsity.top_two(torch.rand(spec.out_features, spec.row_codes // 2, 4))
         tensors[POSITIONS] = sparsity.pack_positions(kept)
     if scheme.element.bits == 16:
-        return StoredWeight(spec, tensors)
+        return QuantizedWeight(spec, tensors)
     if scheme.block_scale == Element.E8M0:
         tensors[SCALES] = torch.randint(121, 124, parts[SCALES].shape, dtype=torch.uint8)
-        return StoredWeight(spec, tensors)
+        return QuantizedWeight(spec, tensors)
     if scheme.block_scale:
         tensors[SCALES] = narrow.encode(torch.randint(1, 8, parts[SCALES].shape) / 4, Element.E4M3)
     name = SCALES if scheme.has_float_groups else CHANNEL_SCALES
@@ -163,7 +155,7 @@ def stored_weight(spec, codes, exact=False):
         tensors[SCALES] = torch.randint(-127, 128, parts[SCALES].shape, dtype=torch.int8)
     if scheme.zero_point:
         tensors[ZEROS] = torch.randint(1 << scheme.element.bits, shape, dtype=torch.uint8)
-    return StoredWeight(spec, tensors)
+    return QuantizedWeight(spec, tensors)
 
 
 def finite_codes(element):
@@ -177,7 +169,7 @@ def finite_codes(element):
 def rows_of(stored, channels):
     """The weight that has these of another's channels."""
     spec = replace(stored.spec, out_features=len(channels))
-    return StoredWeight(spec, {name: t[channels] for name, t in stored.tensors.items()})
+    return QuantizedWeight(spec, {name: t[channels] for name, t in stored.tensors.items()})
 
 
 def integer_input(target, *shape):

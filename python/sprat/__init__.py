@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from sprat import ops
-from sprat.checkpoints.load import load
-from sprat.checkpoints.save import save
 from sprat.formats.table import formats
+from sprat.formats.weight import QuantizedWeight
+from sprat.integrations.load import load
 from sprat.integrations.registration import register_with_transformers
+from sprat.integrations.save import save
 from sprat.nn.linear import Linear, explain
 from sprat.nn.sharding import shard
 from sprat.quantization import quantize
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Linear",
+    "QuantizedWeight",
     "SpratConfig",
     "backends",
     "explain",

@@ -13,13 +13,12 @@ from sprat.calibration.batches import calls_of
 from sprat.calibration.hessians import hessians_of
 from sprat.calibration.solver import calibrated_weight
 from sprat.calibration.stages import Survey
-from sprat.checkpoints.manifest import record
+from sprat.formats.checks import check_float_weight, check_pruning
 from sprat.formats.scheme import GroupSize, Scheme
-from sprat.formats.stored import StoredWeight, WeightSpec
-from sprat.formats.weights import quantize_weight
-from sprat.nn import swap
-from sprat.nn.float_layers import check_pruning, checked_weight, is_replaceable
-from sprat.nn.linear import Linear
+from sprat.formats.spec import WeightSpec
+from sprat.formats.weight import QuantizedWeight, quantize_weight
+from sprat.nn import choice, swap
+from sprat.nn.float_layers import float_weight, is_replaceable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,9 +41,9 @@ def quantize(
     `group_size` inputs share a scale; None gives one scale a channel. `element` and `input_element`
     choose among a float format's types, such as "e5m2". Each format has its own defaults.
 
-    `skip` names modules to leave in float, with all that they contain. A name is whole dotted
-    parts, anywhere in the path, and may hold `*`: "lm_head", "layers.0", "layers.*.mlp". By default
-    a language model's output head is skipped. If any layer is refused, none is replaced.
+    Heads, routers and adapters stay in float, and so do the modules in `skip`. A name there is
+    whole dotted parts, anywhere in the path, and may hold `*`: "layers.0", "layers.*.mlp". With
+    `skip=[]`, heads and routers are quantized too. If any layer is refused, none is replaced.
 
     `calibration` is sample inputs, each a tensor or a tuple or dict of the model's arguments. With
     them, weights are rounded by GPTQ and pruned by SparseGPT. Without, a 2:4 format needs weights
@@ -60,12 +59,14 @@ def quantize(
     if not isinstance(model, nn.Module) or is_replaceable(model):
         raise TypeError("quantize takes a model; for one layer, use sprat.Linear.from_linear")
     # Only names are held, so that each float weight is freed as soon as it is replaced.
-    layers = swap.layers_to_replace(model, skip)
+    layers = choice.layers_to_replace(model, skip)
     specs = {}
     for name in layers:
         with swap.naming(name):
-            specs[name] = checked_weight(model.get_submodule(name), format, options)[1]
-    swap.warn_of_float_experts(model)
+            swap.check_swappable(model, name)
+            specs[name] = WeightSpec.for_float(_weight_at(model, name), format, options)
+            check_float_weight(_weight_at(model, name), specs[name].scheme)
+    choice.warn_of_float_experts(model)
 
     shown = calibration is not None if progress is None else progress
     with torch.no_grad(), _evaluating(model):
@@ -75,28 +76,32 @@ def quantize(
         for name in layers:
             if survey is None or name not in survey.reached:
                 with swap.naming(f"{name}, which no calibration batch reaches" if survey else name):
-                    check_pruning(swap.weight_at(model, name), specs[name].scheme, prune)
-        weights = _stored_weights(model, specs, survey)
+                    check_pruning(_weight_at(model, name), specs[name].scheme, prune)
+        swap.untie(model, {model.get_submodule(name) for name in layers})
+        weights = _quantized_weights(model, specs, survey)
         title = f"Quantizing to {format}"
-        for name, stored in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
-            swap.replace(model, layers[name], Linear._holding(stored, model.get_submodule(name)))
-    record(model)
+        for name, weight in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
+            swap.replace(model, layers[name], weight)
     return model
 
 
-def _stored_weights(
+def _weight_at(model: nn.Module, name: str) -> torch.Tensor:
+    return float_weight(model.get_submodule(name))
+
+
+def _quantized_weights(
     model: nn.Module, specs: dict[str, WeightSpec], survey: Survey | None
-) -> Iterator[tuple[str, StoredWeight]]:
+) -> Iterator[tuple[str, QuantizedWeight]]:
     """The caller replaces each layer at once, so that later ones are calibrated on its output."""
     left = dict(specs)
     for stage in survey.stages() if survey else []:
         hessians = hessians_of(model, stage)
         for name in list(hessians):
             with swap.naming(name):
-                stored = calibrated_weight(
-                    swap.weight_at(model, name), hessians.pop(name), left.pop(name)
+                weight = calibrated_weight(
+                    _weight_at(model, name), hessians.pop(name), left.pop(name)
                 )
-            yield name, stored
+            yield name, weight
     if survey and left:
         warnings.warn(
             f"sprat: no calibration batch reaches {len(left)} layers, such as {next(iter(left))}, "
@@ -104,7 +109,7 @@ def _stored_weights(
             stacklevel=1,
         )
     for name, spec in left.items():
-        yield name, quantize_weight(swap.weight_at(model, name), spec)
+        yield name, quantize_weight(_weight_at(model, name), spec)
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ import torch
 
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import SCALES, WeightSpec
-from sprat.formats.weights import quantize_weight
+from sprat.formats.spec import SCALES, WeightSpec
+from sprat.formats.weight import quantize_weight
 from support import Case, make_case, normal_input
 
 

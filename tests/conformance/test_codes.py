@@ -6,8 +6,8 @@ import torch
 import sprat
 from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import SCALES, ZEROS, WeightSpec
-from sprat.formats.weights import quantize_weight
+from sprat.formats.spec import SCALES, ZEROS, WeightSpec
+from sprat.formats.weight import quantize_weight
 from support import Case, finite_codes, stored_weight
 
 

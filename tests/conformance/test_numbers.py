@@ -9,8 +9,8 @@ import sprat
 from sprat.formats.elements import FP8, dtype_name
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import SCALES, WeightSpec
-from sprat.formats.weights import quantize_weight
+from sprat.formats.spec import SCALES, WeightSpec
+from sprat.formats.weight import quantize_weight
 from support import (
     Case,
     float_layer,
@@ -65,7 +65,7 @@ def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme, m):
     x = torch.full((m, 4096), 1000.0, device=backend.device, dtype=torch.float16)
     y = layer(x)
     if scheme.block_scale:  # These scales are too coarse to keep 0.006 or 1000 as they are.
-        expected = reference_linear(x, layer._stored(), None)
+        expected = reference_linear(x, layer.quantized_weight(), None)
         assert (expected / 24576 - 1).abs().max() < 0.3
         return torch.testing.assert_close(y, expected.half())
     short_sums = scheme.element in FP8 and backend.backend == "sm90a"

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import sprat
-from sprat.formats.stored import INPUT_ORDER
+from sprat.formats.spec import INPUT_ORDER
 from support import logits_of, options_of, relative_error, tiny_gpt2, tiny_llama
 
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 8}

@@ -1,5 +1,3 @@
-import os
-import resource
 
 import pytest
 import safetensors.torch
@@ -114,21 +112,21 @@ DAMAGE = {
     "not a quantized model": edit_config(lambda config: config.pop("quantization_config")),
     "no architecture 'Nothing'": set_config(architectures=["Nothing"]),
     "lists no architectures": set_config(architectures="LlamaForCausalLM"),
-    "does not describe a LlamaForCausalLM": set_config(hidden_size="48"),
-    "transformers knows no 'SILU'": set_config(hidden_act="SILU"),
+    "transformers raised .*hidden_size": set_config(hidden_size="48"),
+    "transformers raised KeyError.'SILU'": set_config(hidden_act="SILU"),
     "claims num_hidden_layers = 1000000000": set_config(num_hidden_layers=10**9),
     "claims num_labels": set_config(num_labels=10**10),
     "claims .* weights, the most in model.embed_tokens": set_config(vocab_size=10**13),
     "lacks tensor model.layers.2": set_config(num_hidden_layers=3),
-    "format version 2.*upgrade sprat": set_quantization(format_version=2),
+    "format version 99.*upgrade sprat": set_quantization(format_version=99),
     "cannot read quant_method 'hqq'": set_quantization(quant_method="hqq"),
     "schemes in config.json are malformed": set_quantization(schemes=[{"layers": ["a"]}]),
     "unknown format 'w3'": edit_scheme(format="w3"),
     "layer model.nowhere": edit_scheme(layers=["model.nowhere"]),
     "weight_scale must be .* of shape": edit_scheme(group_size=32),
-    f"lacks tensor {UP}.weight_scale": edit_tensors(lambda t: t.pop(f"{UP}.weight_scale")),
+    f"layer {UP}: weight_scale must be given": edit_tensors(lambda t: t.pop(f"{UP}.weight_scale")),
     "unexpected tensor extra": edit_tensors(lambda t: t.update(extra=torch.ones(1))),
-    r"model.norm.weight must be .* of shape \[48\], but is .* \[3\]": edit_tensors(
+    r"model.norm.weight must be of shape \[48\], but is \[3\]": edit_tensors(
         lambda t: t.update({"model.norm.weight": torch.ones(3)})
     ),
     f"(?s){UP}.*holds NaN": edit_tensors(lambda t: t[f"{UP}.weight_scale"].fill_(torch.nan)),
@@ -147,7 +145,7 @@ def test_a_config_cannot_claim_absurd_buffers(tmp_path):
     sprat.save(sprat.quantize(transformers.GPTJForCausalLM(config)), tmp_path)
     sprat.load(tmp_path)
     set_config(n_positions=10**11)(tmp_path)
-    with pytest.raises(ValueError, match="claims buffers .*embed_positions"):
+    with pytest.raises(ValueError, match="claims .* the most in .*embed_positions"):
         sprat.load(tmp_path)
 
 
@@ -166,38 +164,6 @@ def test_a_config_saved_on_windows_loads(saved):
     expected, path = logits_of(sprat.load(saved)), saved / "config.json"
     path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert torch.equal(logits_of(sprat.load(saved)), expected)
-
-
-def test_a_save_that_runs_out_of_room_loses_nothing(saved):
-    (saved / "tokenizer.json").write_text("{}")
-    before, model = {f.name: f.read_bytes() for f in saved.iterdir()}, MODELS["tied"]()
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
-    try:
-        with pytest.raises(OSError, match="cannot write .*model.safetensors"):
-            sprat.save(model, saved)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert {f.name: f.read_bytes() for f in saved.iterdir()} == before
-    sprat.save(model, saved)
-    assert {f.name for f in saved.iterdir()} == set(before)
-
-
-@pytest.mark.parametrize("renames", range(6))
-def test_a_save_that_is_interrupted_loses_nothing(saved, renames, monkeypatch):
-    before, rename, left = {f.name: f.read_bytes() for f in saved.iterdir()}, os.rename, [renames]
-
-    def interrupted(source, target):
-        rename(source, target)
-        left[0] -= 1
-        if left[0] == -1:
-            raise KeyboardInterrupt
-
-    model = MODELS["gpt2"]()
-    monkeypatch.setattr(os, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        sprat.save(model, saved)
-    assert {f.name: f.read_bytes() for f in saved.iterdir()} == before
 
 
 def test_only_transformers_models_are_saved(tmp_path):

@@ -4,15 +4,11 @@ import copy
 import random
 
 import pytest
-import safetensors.torch
 import torch
 
 import sprat
-from sprat.checkpoints.foreign.awq import AwqReader
-from sprat.checkpoints.foreign.compressed_tensors import CompressedTensorsReader
-from sprat.checkpoints.foreign.gptq import GptqReader
-from sprat.checkpoints.foreign.settings import Settings
-from sprat.checkpoints.tensors import LayerTensors, Tensors
+from sprat.checkpoints.schemes.base import SavedLayer
+from sprat.checkpoints.schemes.methods import scheme_of
 
 TRUSTED = {"quantizer": ["gptqmodel:2.2.0"]}
 
@@ -47,7 +43,7 @@ class Weight:
         }
         layout = {"checkpoint_format": "gptq" if version == 1 else "gptq_v2", "sym": False}
         return (
-            GptqReader,
+            "gptq",
             tensors,
             {"bits": self.bits, "group_size": self.group_size} | layout | more,
         )
@@ -59,7 +55,7 @@ class Weight:
             "qzeros": words(self.zeros.T, 4, places),
             "scales": self.scales.T,
         }
-        return AwqReader, tensors, {"group_size": self.group_size}
+        return "awq", tensors, {"group_size": self.group_size}
 
     def compressed(self, packed_zeros=True):
         signed = (self.zeros - (1 << self.bits - 1)).char()
@@ -71,24 +67,18 @@ class Weight:
         }
         weights = {"num_bits": self.bits, "group_size": self.group_size, "symmetric": False}
         group = {"targets": ["Linear"], "weights": weights}
-        return CompressedTensorsReader, tensors, {"config_groups": {"only": group}}
+        return "compressed-tensors", tensors, {"config_groups": {"only": group}}
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(weight, reader, tensors, settings):
-        path = tmp_path / "layer.safetensors"
-        safetensors.torch.save_file({f"a.{k}": t.contiguous() for k, t in tensors.items()}, path)
-        file = Tensors([path])
-        layer = LayerTensors(file, "a", weight.n, weight.k, "Linear")
-        saved = reader(Settings(settings, "the test")).read(layer)
-        saved.stored.validate()
-        return sprat.Linear(saved.stored, None, torch.float32, input_order=saved.input_order)
-
-    return read
+def read(weight, method, tensors, settings):
+    scheme = scheme_of([settings | {"quant_method": method}])
+    layer, before = SavedLayer(tensors, (weight.n, weight.k), ["a"]), copy.deepcopy(tensors)
+    decoded = scheme.decode(layer)
+    torch.testing.assert_close(tensors, before, rtol=0, atol=0)
+    return sprat.Linear(decoded.weight, dtype=torch.float32)
 
 
-def test_random_layers_decode_exactly(read):
+def test_random_layers_decode_exactly():
     choose = random.Random(0).choice
     for _ in range(60):
         shape = choose([1, 8, 12, 33]), choose([32, 100, 128, 576, 1031])
@@ -100,43 +90,43 @@ def test_random_layers_decode_exactly(read):
             assert torch.equal(read(weight, *file).dequantize(), weight.values())
 
 
-def test_packed_zero_points_of_twelve_channels(read):
+def test_packed_zero_points_of_twelve_channels():
     weight = Weight(12, 128, group_size=64)
     for file in (weight.gptq(2), weight.awq(), weight.compressed()):
         assert torch.equal(read(weight, *file).dequantize(), weight.values())
 
 
-def test_code_8_is_zero_in_both_versions_and_a_mislabelled_file_is_refused(read):
+def test_code_8_is_zero_in_both_versions_and_a_mislabelled_file_is_refused():
     weight = Weight(8, 64)
     weight.codes[:] = weight.zeros[:] = 8
     for version, word in [(1, 0x77777777), (2, 0x88888888 - (1 << 32))]:
-        reader, tensors, settings = weight.gptq(version, sym=True)
+        method, tensors, settings = weight.gptq(version, sym=True)
         assert tensors["qzeros"].item() == word
-        assert not read(weight, reader, tensors, settings).dequantize().any()
-        with pytest.raises(ValueError, match="contradictory"):
-            read(weight, reader, tensors, weight.gptq(3 - version, sym=True)[2])
+        assert not read(weight, method, tensors, settings).dequantize().any()
+        with pytest.raises(ValueError, match="claims symmetric GPTQ"):
+            read(weight, method, tensors, weight.gptq(3 - version, sym=True)[2])
 
 
-def test_a_zero_point_of_0_in_version_1_depends_on_the_writer(read):
+def test_a_zero_point_of_0_in_version_1_depends_on_the_writer():
     weight = Weight(8, 64)
     weight.zeros[:, 0] = torch.tensor([8, 0, 8, 8, 8, 8, 8, 8])
-    reader, tensors, settings = weight.gptq(1)
+    method, tensors, settings = weight.gptq(1)
     assert tensors["qzeros"].item() == 0x777776F7
     for meta in (TRUSTED, {"quantizer": "gptqmodel:0.9.1"}):
-        layer = read(weight, reader, tensors, settings | {"meta": meta})
+        layer = read(weight, method, tensors, settings | {"meta": meta})
         assert torch.equal(layer.dequantize(), weight.values())
     tensors["qzeros"][:] = 0xFFFFFFF7 - (1 << 32)  # As AutoGPTQ leaves it.
     with pytest.raises(ValueError, match="has overwritten its neighbours"):
-        read(weight, reader, tensors, settings)
+        read(weight, method, tensors, settings)
 
 
-def test_groups_of_16_are_refused(read):
+def test_groups_of_16_are_refused():
     weight = Weight(8, 64, group_size=16)
     with pytest.raises(ValueError, match="groups of 16 do not fit w4a16"):
         read(weight, *weight.gptq(2))
 
 
-def test_a_shuffled_layer_is_right_in_every_way_of_using_it(read, backend):
+def test_a_shuffled_layer_is_right_in_every_way_of_using_it(backend):
     weight = Weight(24, 200, shuffled=True)
     weight.scales = 2.0 ** torch.randint(-2, 0, weight.scales.shape).half()
     layer = copy.deepcopy(read(weight, *weight.gptq(2))).to(backend.device, backend.dtype)
@@ -150,7 +140,7 @@ def test_a_shuffled_layer_is_right_in_every_way_of_using_it(read, backend):
         layer(x.new_zeros(1, 208))
 
 
-def test_an_input_order_comes_and_goes_with_the_state_dict(read):
+def test_an_input_order_comes_and_goes_with_the_state_dict():
     weights = [Weight(8, 128, shuffled=shuffled) for shuffled in (False, True, True, False)]
     layer, *others = (read(weight, *weight.gptq(2)) for weight in weights)
     for other in others:

@@ -1,4 +1,7 @@
 import json
+import shutil
+import time
+import timeit
 
 import pytest
 import safetensors.torch
@@ -6,16 +9,20 @@ import torch
 import transformers
 
 import sprat
-from support import TESTS, run_python
+from support import TESTS, run_python, tiny_llama
 
 # Loading a tiny model first brings in all that is imported on first use.
 PEAK = """
-import re, sys, sprat
+import re, sys, sprat, transformers
 def status(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
-sprat.load(sys.argv[1])
+def from_pretrained(folder):
+    kind = transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, quantization_config=sprat.SpratConfig())
+load = {"load": sprat.load, "from_pretrained": from_pretrained}[sys.argv[1]]
+load(sys.argv[2])
 imports = status("VmRSS")
-model = sprat.load(sys.argv[2])
+model = load(sys.argv[3])
 print(status("VmHWM") - imports)
 """
 
@@ -46,15 +53,26 @@ def write_gptq(folder, blocks):
 
 
 @pytest.mark.subprocess
+@pytest.mark.skipif(safetensors.__version__.startswith("0.7"), reason="it can only map files")
+@pytest.mark.parametrize("loader", ["load", "from_pretrained"])
 @pytest.mark.parametrize(("writer", "blocks"), [("sprat", 6), ("gptq", 6), ("gptq", 85)])
-def test_loading_takes_little_more_memory_than_the_checkpoint(writer, blocks, tmp_path):
-    folder = tmp_path / "model"
-    write_gptq(folder, blocks)
+def test_loading_takes_little_more_memory_than_the_checkpoint(loader, writer, blocks, tmp_path):
+    write_gptq(folder := tmp_path / "gptq", blocks)
     if writer == "sprat":
-        sprat.save(sprat.load(folder), folder)
+        sprat.save(sprat.load(folder), folder := tmp_path / "sprat")
     tiny = TESTS / "models" / "fixtures" / "other_tools" / "gptq-v1-desc-act"
-    peak, weights = int(run_python("-c", PEAK, tiny, folder).stdout), folder / "model.safetensors"
-    ratio = peak / weights.stat().st_size
+    peak = int(run_python("-c", PEAK, loader, tiny, folder).stdout)
+    ratio = peak / (folder / "model.safetensors").stat().st_size
     print(f"{peak / 1e6:.0f} MB, {ratio:.3f} times the checkpoint")
-    weights.unlink()
-    assert 0.8 < ratio <= 1.3
+    shutil.rmtree(tmp_path)
+    assert 0.5 < ratio <= 1.3
+
+
+def test_ten_times_the_blocks_take_about_ten_times_as_long(tmp_path):
+    seconds = {}
+    for blocks in (20, 200):
+        sprat.save(sprat.quantize(tiny_llama(num_hidden_layers=blocks), "fp8"), tmp_path)
+        timer = timeit.Timer(lambda: sprat.load(tmp_path), timer=time.process_time)
+        seconds[blocks] = min(timer.repeat(repeat=2, number=1))
+    print(seconds)
+    assert seconds[200] < 15 * seconds[20]

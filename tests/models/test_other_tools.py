@@ -196,17 +196,17 @@ def add_expert(tensors):
 
 INDEX = "model.safetensors.index.json"
 REFUSALS = {
-    "GPTQ in the 'bitblas' layout": (
+    "format 'bitblas', only gptq, gptq_v2": (
         "gptq-signed",
         set_quantization(checkpoint_format="bitblas"),
     ),
-    "GPTQ in the 'marlin' layout": ("gptq-signed", set_quantization(is_marlin_format=True)),
-    "pack_dtype int16": ("gptq-signed", set_quantization(pack_dtype="int16")),
-    "4 and 8 bits, not 3": ("gptq-signed", set_quantization(bits=3)),
-    "bits in config.json must be a whole number; got '4'": ("awq", set_quantization(bits="4")),
+    "sets is_marlin_format": ("gptq-signed", set_quantization(is_marlin_format=True)),
+    "pack_dtype 'int16'": ("gptq-signed", set_quantization(pack_dtype="int16")),
+    "bits '3', only 4, 8": ("gptq-signed", set_quantization(bits=3)),
+    "bits must be a whole number; got '4'": ("awq", set_quantization(bits="4")),
     "group_size must be positive": ("gptq-signed", set_quantization(group_size=0)),
-    r"scales must be .* of shape \[1, 64\]": ("gptq-signed", set_quantization(group_size=64)),
-    "contradictory: it claims symmetric GPTQ v2": (
+    r"scales must be .* of shape \[2, 64\], but": ("gptq-signed", set_quantization(group_size=64)),
+    "it claims symmetric GPTQ v2": (
         "gptq-signed",
         set_quantization(format="gptq_v2"),
     ),
@@ -217,25 +217,28 @@ REFUSALS = {
         ),
     ),
     "rule '-:model' leaves it in float": ("gptq-signed", set_quantization(dynamic={"-:model": {}})),
-    "not a regular expression": ("gptq-signed", set_quantization(dynamic={"(": {}})),
-    "g_idx runs from 3 to 3, but the groups are 0 to 2": ("gptq-v1-desc-act", fill("g_idx", 3)),
-    "g_idx runs from -1": ("ct-actorder", fill("weight_g_idx", -1)),
-    "does not give each group 32 inputs": ("gptq-v1-desc-act", fill("g_idx", 0)),
+    "cannot match the regular expression": ("gptq-signed", set_quantization(dynamic={"(": {}})),
+    "g_idx does not give 32 inputs to each group from 0 to 2": (
+        "gptq-v1-desc-act",
+        fill("g_idx", 3),
+    ),
+    "weight_g_idx does not give": ("ct-actorder", fill("weight_g_idx", -1)),
+    "g_idx does not give 32 inputs": ("gptq-v1-desc-act", fill("g_idx", 0)),
     f"lacks tensor {DOWN}.qzeros": ("awq", drop("qzeros")),
-    f"lacks tensor {DOWN}.weight$": ("awq", drop("qweight")),
-    f"{DOWN}.weight must be .*, but is torch.float8": ("ct-fp8-channel", drop("weight_scale")),
+    f"lacks tensor {DOWN}.qweight": ("awq", drop("qweight")),
+    f"{DOWN}.weight holds codes": ("ct-fp8-channel", drop("weight_scale")),
     f"{DOWN}: weight_scale holds NaN": ("awq", fill("scales", torch.nan)),
     "weight_channel_scale holds NaN or infinity": ("ct-nvfp4a16", fill("weight_global_scale", 0)),
-    "AWQ in the 'gemv' layout": ("awq", set_quantization(version="GEMV")),
+    "version 'gemv', only gemm": ("awq", set_quantization(version="GEMV")),
     "quant_method 'bitsandbytes'": ("awq", set_quantization(quant_method="bitsandbytes")),
-    "holds each expert apart": ("awq", edit_tensors(add_expert)),
+    "no kernel for quantized experts": ("awq", edit_tensors(add_expert)),
     "format 'marlin-24'": ("ct-w4a16", set_quantization(format="marlin-24")),
     "format 'sparse-bitmask'": (
         "ct-sparse",
         set_quantization(sparsity_config={"format": "sparse-bitmask"}),
     ),
-    "transform_config": ("ct-w4a16", set_quantization(transform_config={"config_groups": {}})),
-    "scaled by block": ("ct-fp8-channel", edit_group("weights", strategy="block")),
+    "sets transform_config": ("ct-w4a16", set_quantization(transform_config={"config_groups": {}})),
+    "strategy 'block'": ("ct-fp8-channel", edit_group("weights", strategy="block")),
     "no format for float6": ("ct-mxfp8a16", edit_group("weights", num_bits=6)),
     "outputs are quantized": ("ct-w8a8", edit_group("output_activations", num_bits=8)),
     "values that do not fit in 4 bits": ("ct-w8a8", edit_group("weights", num_bits=4)),
@@ -267,9 +270,8 @@ def test_what_cannot_run_is_refused_by_name(words, copy_of):
         (
             "ct-nvfp4a16",
             edit_group("input_activations", type="float", num_bits=4),
-            "made for float4 inputs run as nvfp4a16, with float inputs",
+            "made for float4 inputs run with 16-bit ones",
         ),
-        ("ct-w8a8", edit_group("input_activations", symmetric=False), "asymmetric int8 inputs"),
         ("ct-w4a16", set_quantization(kv_cache_scheme={"num_bits": 8}), "KV cache stays in float"),
     ],
 )
@@ -291,4 +293,4 @@ def test_a_hub_name_opens_from_the_cache_with_no_network(tmp_path):
     )
     result = run_python("-c", program, check=False, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
     assert "format=w4a16" in result.stdout
-    assert "no folder no/such, and it cannot be fetched from the Hub" in result.stderr
+    assert "no folder no/such, here or on the Hub" in result.stderr

@@ -5,7 +5,7 @@ import transformers
 
 import sprat
 from sprat.cli.main import main
-from support import tiny_llama
+from support import TESTS, tiny_llama
 
 
 @pytest.fixture
@@ -43,10 +43,10 @@ def test_a_calibrated_model_is_saved_with_its_tokenizer_and_a_report(
 def test_options_reach_the_layers_and_nothing_is_overwritten_unasked(floats, tmp_path, capsys):
     out = tmp_path / "out"
     assert quantize(floats, out, "--group-size=32", "--no-zero-point", "--skip=mlp") == 0
-    assert "no tokenizer" in capsys.readouterr().out
+    assert "that have a tokenizer" in capsys.readouterr().out
     model, before = sprat.load(out), contents(out)
-    assert "group_size=32, zero_point=False" in str(model.lm_head)
-    assert "format=" not in str(model.model.layers[0].mlp)
+    assert "group_size=32, zero_point=False" in str(model.model.layers[0].self_attn.q_proj)
+    assert "format=" not in str(model.model.layers[0].mlp) + str(model.lm_head)
     assert quantize(floats, out, "--format=fp8") == 1
     assert "give --overwrite" in capsys.readouterr().err and contents(out) == before
     assert quantize(floats, out, "--format=fp8", "--overwrite") == 0
@@ -64,7 +64,10 @@ def test_options_reach_the_layers_and_nothing_is_overwritten_unasked(floats, tmp
         (["floats", "out", "--format=fp8-2:4"], "not 2:4"),
         (["floats", "out", "--calibration=absent.txt"], "absent.txt"),
         (["floats", "out", "--calibration=floats/model.safetensors"], "not UTF-8 text"),
-        (["floats", "out", "--calibration=floats/config.json"], "has no tokenizer"),
+        (["floats", "out", f"--calibration={TESTS.parent}/LICENSE"], "has no tokenizer"),
+        (["floats", "out", "--calibration=floats/config.json"], 'must have "text" or "messages"'),
+        (["floats", "out", "--skip=lm_haed"], "'lm_haed', which is not in the model"),
+        (["floats", ".", "--overwrite"], "float weights would be lost"),
     ],
 )
 def test_a_refusal_leaves_nothing_behind(floats, arguments, words, monkeypatch, capsys):

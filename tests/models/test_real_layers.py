@@ -2,7 +2,7 @@ import pytest
 import safetensors
 
 import sprat
-from sprat.formats.weights import quantize_weight
+from sprat.formats.weight import quantize_weight
 from support import Case, float_layer, normal_input, options_of
 
 

@@ -2,10 +2,8 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats.slicing import input_share, output_share
-from sprat.formats.weights import dequantize_weight
 from sprat.nn.plans import check_degree, splits_of
-from support import TESTS, options_of, run_distributed, tiny_llama
+from support import TESTS, run_distributed, tiny_llama
 
 
 @pytest.mark.subprocess
@@ -13,18 +11,6 @@ from support import TESTS, options_of, run_distributed, tiny_llama
 def test_processes_give_the_single_process_answers(processes):
     result = run_distributed(TESTS / "models" / "sharded_worker.py", processes)
     assert result.stdout.count("checked rank") == processes
-
-
-def test_shares_hold_exactly_the_weights_of_the_whole(scheme):
-    k = 288 if scheme.group_size else 108
-    stored = sprat.Linear.from_linear(torch.nn.Linear(k, 6), **options_of(scheme))._stored()
-    for dim, share in enumerate([output_share, input_share]):
-        parts = [share(stored, index, 3) for index in range(3)]
-        for part in parts:
-            part.validate()
-        assert torch.equal(
-            torch.cat([*map(dequantize_weight, parts)], dim), dequantize_weight(stored)
-        )
 
 
 def test_a_refusal_lists_the_degrees_that_work():

@@ -125,7 +125,7 @@ def test_device_maps(device, request, floats, quantized):
 
 
 def test_offloading_is_refused(quantized):
-    with pytest.raises(ValueError, match="cannot be offloaded.* on disk"):
+    with pytest.raises(ValueError, match="cannot be offloaded.*disk"):
         CAUSAL.from_pretrained(quantized, device_map={"model": "cpu", "lm_head": "disk"})
 
 
@@ -154,8 +154,8 @@ def test_generation_with_a_compiled_static_cache(device, request, quantized):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (set_quantization(format_version=2), "upgrade sprat"),
-        (edit_tensors(lambda t: t.pop(f"{UP}.weight_scale")), f"lacks tensor {UP}.weight_scale"),
+        (set_quantization(format_version=99), "upgrade sprat"),
+        (edit_tensors(lambda t: t.pop(f"{UP}.weight_scale")), f"{UP}: weight_scale must be given"),
         (edit_tensors(lambda t: t[f"{UP}.weight_scale"].fill_(torch.nan)), f"{UP}.*holds NaN"),
         (
             edit_tensors(lambda t: t.update({"model.norm.weight": torch.ones(1)})),

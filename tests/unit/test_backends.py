@@ -10,7 +10,7 @@ import torch
 import sprat
 from sprat.formats.elements import SCALE_DTYPES, Element
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.runtime import backends
 from sprat.runtime.libraries import file_fault, find_library
 from support import run_python
@@ -21,7 +21,7 @@ def layer_of():
 
 
 def test_the_public_api_is_this_and_no_more():
-    names = "Linear SpratConfig backends explain formats load ops quantize save shard use_backend"
+    names = "Linear QuantizedWeight SpratConfig backends explain formats load ops quantize save shard use_backend"
     assert sprat.__all__ == names.split()
     names = """QuantizedActivations SparseActivations compress_2_4 decompress_2_4
         dequantize_tinygemm linear quantize_activations sparse_linear sparsify_activations

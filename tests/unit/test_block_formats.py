@@ -10,8 +10,8 @@ from sprat.formats import narrow
 from sprat.formats.blocks import round_to_mx
 from sprat.formats.elements import Element
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import CHANNEL_SCALES, CODES, SCALES, StoredWeight, WeightSpec
-from sprat.formats.weights import dequantize_weight, quantize_weight
+from sprat.formats.spec import CHANNEL_SCALES, CODES, SCALES, WeightSpec
+from sprat.formats.weight import QuantizedWeight, quantize_weight
 from support import float_layer
 
 
@@ -26,7 +26,7 @@ def quantized(name, *rows):
 
 def stored_of(name, k, codes, scales):
     tensors = {CODES: torch.tensor([codes]).byte(), SCALES: torch.tensor([scales]).byte()}
-    return StoredWeight(
+    return QuantizedWeight(
         spec_of(name, 1, k),
         tensors | {CHANNEL_SCALES: torch.tensor([[0.25]])} if name == "nvfp4a16" else tensors,
     )
@@ -63,10 +63,10 @@ def test_e8m0_agrees_with_ml_dtypes():
 def test_the_floor_rule_with_ties_to_even_and_saturation():
     stored = quantized("mxfp4", [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7, -7.99])
     assert stored.tensors[SCALES].tolist() == [[127]]
-    assert dequantize_weight(stored).tolist() == [[0, 1, 1, 2, 2, 4, 4, 6, -6]]
+    assert stored.dequantize().tolist() == [[0, 1, 1, 2, 2, 4, 4, 6, -6]]
     stored = quantized("mxfp8", [511, -500, 17, 19, 2**-10, 3 * 2**-10])
     assert stored.tensors[SCALES].tolist() == [[127]]
-    assert dequantize_weight(stored).tolist() == [[448, -448, 16, 20, 0, 2**-8]]
+    assert stored.dequantize().tolist() == [[448, -448, 16, 20, 0, 2**-8]]
 
 
 @pytest.mark.parametrize(("name", "top"), [("mxfp4", 2), ("mxfp8", 8)])
@@ -84,18 +84,18 @@ def test_blocks_of_zeros_tiny_values_and_values_that_are_not_finite(name):
     assert stored.tensors[SCALES].tolist() == [[0, 0, 255, 255]]
     codes = stored.tensors[CODES].flatten()
     assert codes.count_nonzero() == 4 * stored.spec.scheme.element.bits
-    for values in (dequantize_weight(stored)[0], round_to_mx(torch.tensor(row), stored.spec)):
+    for values in (stored.dequantize()[0], round_to_mx(torch.tensor(row), stored.spec)):
         assert values[:64].tolist() == row[:64] and values[64:].isnan().all()
 
 
 def test_the_stored_forms_mean_what_the_docs_say():
-    assert dequantize_weight(stored_of("mxfp4", 3, [0xF1, 0x05], [128])).tolist() == [[1, -12, 6]]
-    assert dequantize_weight(stored_of("mxfp4", 1, [0x02], [0])).item() == 2.0**-127
-    assert dequantize_weight(stored_of("mxfp8", 2, [[0x7E], [0x81]], [126])).tolist() == [
+    assert stored_of("mxfp4", 3, [0xF1, 0x05], [128]).dequantize().tolist() == [[1, -12, 6]]
+    assert stored_of("mxfp4", 1, [0x02], [0]).dequantize().item() == 2.0**-127
+    assert stored_of("mxfp8", 2, [[0x7E], [0x81]], [126]).dequantize().tolist() == [
         [224, -(2**-10)]
     ]
     stored = stored_of("nvfp4a16", 17, [0x72] + [0] * 7 + [0x0B], [0x3C, 0x7E])
-    assert dequantize_weight(stored).tolist() == [[0.375, 2.25, *[0] * 14, -168]]
+    assert stored.dequantize().tolist() == [[0.375, 2.25, *[0] * 14, -168]]
 
 
 def test_nvfp4_has_one_scale_for_the_whole_weight():

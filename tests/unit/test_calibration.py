@@ -1,4 +1,5 @@
 import copy
+import functools
 import weakref
 
 import pytest
@@ -6,11 +7,12 @@ import torch
 from torch import nn
 
 import sprat
+from sprat.calibration.hessians import Hessian
 from sprat.calibration.solver import calibrated_weight
 from sprat.calibration.stages import Stage, Survey
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
-from sprat.formats.weights import dequantize_weight, quantize_weight
+from sprat.formats.spec import WeightSpec
+from sprat.formats.weight import quantize_weight
 from support import tiny_llama
 
 
@@ -29,25 +31,30 @@ def quantized_layers(model):
 def test_calibration_lowers_the_error_of_the_outputs(scheme):
     weight, x = torch.randn(24, 150), correlated_inputs(150)
     spec = WeightSpec.of(scheme, 24, 150)
-    results = (calibrated_weight(weight, x.T @ x, spec), quantize_weight(weight, spec))
-    results[0].validate()
-    calibrated, plain = ((x @ (dequantize_weight(w) - weight).T).norm() for w in results)
+    results = (
+        calibrated_weight(weight, Hessian(x.T @ x, len(x)), spec),
+        quantize_weight(weight, spec),
+    )
+    results[0].check()
+    calibrated, plain = ((x @ (w.dequantize() - weight).T).norm() for w in results)
     assert calibrated < 0.8 * plain
 
 
 def test_uncorrelated_inputs_leave_nothing_to_gain(format):
     weight, spec = torch.randn(8, 256), WeightSpec.of(Scheme.of(format), 8, 256)
     if spec.scheme.is_sparse:
-        weight = dequantize_weight(quantize_weight(weight, spec)) * (1 + torch.rand(8, 256) / 8)
+        weight = quantize_weight(weight, spec).dequantize() * (1 + torch.rand(8, 256) / 8)
     for hessian in (torch.rand(256).diag(), torch.zeros(256, 256)):
-        found = dequantize_weight(calibrated_weight(weight, hessian, spec))
-        assert torch.equal(found, dequantize_weight(quantize_weight(weight, spec)))
+        found = calibrated_weight(weight, Hessian(hessian, 1024), spec).dequantize()
+        assert torch.equal(found, quantize_weight(weight, spec).dequantize())
 
 
 def test_a_weight_that_is_2_4_keeps_its_zeros():
     weight, x = torch.randn(16, 30) * (torch.arange(30) % 3 == 0), correlated_inputs(30)
-    stored = calibrated_weight(weight, x.T @ x, WeightSpec.of(Scheme.of("w4a16-2:4"), 16, 30))
-    assert not dequantize_weight(stored)[weight == 0].any()
+    stored = calibrated_weight(
+        weight, Hessian(x.T @ x, len(x)), WeightSpec.of(Scheme.of("w4a16-2:4"), 16, 30)
+    )
+    assert not stored.dequantize()[weight == 0].any()
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w4a16-2:4"])
@@ -76,7 +83,7 @@ def test_blocks_run_alone_and_give_what_the_whole_model_would(monkeypatch):
     assert len(runs) == len(batches)
     monkeypatch.setattr(Survey, "stages", lambda survey: [Stage(survey._layers, survey._run_model)])
     for block in range(2):  # Each call sees the blocks before it as they have been quantized.
-        sprat.quantize(whole, "w4a16", calibration=batches, skip=["lm_head", f"layers.{1 - block}"])
+        sprat.quantize(whole, "w4a16", calibration=batches, skip=[f"layers.{1 - block}"])
     torch.testing.assert_close(chained.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
@@ -136,3 +143,35 @@ def test_bad_batches_are_named_and_nothing_is_lost(options, error, words):
         sprat.quantize(model, **options)
     assert not quantized_layers(model) and model.dropout.training
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 32])
+def test_a_few_tokens_do_no_harm_on_others(tokens):
+    weight, spec = torch.randn(64, 256), WeightSpec.of(Scheme.of("w4a16"), 64, 256)
+    x = torch.randn(tokens, 256)  # Uncorrelated, so whatever they suggest is chance.
+    results = (
+        calibrated_weight(weight, Hessian(x.T @ x, tokens), spec),
+        quantize_weight(weight, spec),
+    )
+    calibrated, plain = ((result.dequantize() - weight).norm() for result in results)
+    assert calibrated < 1.02 * plain
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    "form", [dict, lambda **batch: tuple(batch.values())], ids=["dict", "tuple"]
+)
+def test_padding_does_not_count(side, form):
+    sequences = [torch.randint(64, (length,)) for length in (30, 7, 0, 19)]
+    pad = functools.partial(nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
+    batch = form(input_ids=pad(sequences), attention_mask=pad([*map(torch.ones_like, sequences)]))
+    padded, bare = copy.deepcopy(model := tiny_llama(torch.float32)), model
+    sprat.quantize(padded, calibration=[batch])
+    sprat.quantize(bare, calibration=[ids[None] for ids in sequences if len(ids)])
+    torch.testing.assert_close(padded.state_dict(), bare.state_dict(), rtol=0, atol=0)
+
+
+def test_a_padded_batch_that_cannot_be_divided_is_refused():
+    batch = {"input_ids": torch.ones(2, 4).long(), "attention_mask": torch.ones(2, 4).tril()}
+    with pytest.raises(ValueError, match="its pixel_values cannot be divided"):
+        sprat.quantize(tiny_llama(), calibration=[batch | {"pixel_values": torch.ones(5, 3)}])

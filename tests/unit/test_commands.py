@@ -12,7 +12,7 @@ from native import compile_cpp
 from sprat.cli import installation
 from sprat.cli.main import main
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.runtime import architectures, backends
 from sprat.runtime.architectures import Architecture
 from sprat.runtime.libraries import find_library

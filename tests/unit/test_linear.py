@@ -53,7 +53,7 @@ def test_loading_keeps_the_scales_type_and_the_address():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda s: s.pop("weight_scale"), "cannot be loaded without weight_scale"),
+        (lambda s: s.pop("weight_scale"), "weight_scale must be given"),
         (
             lambda s: s.update(weight=torch.randn(24, 200)),
             r"weight must be torch.uint8 of shape \[24, 100\]",

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats import integer, weights
+from sprat.formats import codes, integer
 from sprat.formats.elements import FLOAT_FIELDS, Element
 from sprat.formats.grid import grouped
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import CODES, SCALES, ZEROS, StoredWeight, WeightSpec
+from sprat.formats.spec import CODES, SCALES, ZEROS, WeightSpec
+from sprat.formats.weight import QuantizedWeight
 from support import float_layer, options_of
 
 
@@ -24,7 +25,7 @@ def test_the_stored_form_means_what_the_docs_say():
     }
     for zero_point, expected in [(True, [1.5, -6, -2.5, 0, 1]), (False, [4, -3.5, 0, 2.5, 3.5])]:
         spec = WeightSpec.of(Scheme.of("w4a16", zero_point=zero_point), 1, 5, torch.float16)
-        assert weights.dequantize_weight(StoredWeight(spec, tensors)).tolist() == [expected]
+        assert QuantizedWeight(spec, tensors).dequantize().tolist() == [expected]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -95,7 +96,7 @@ def test_two_level_groups_are_nearly_as_good_as_16_bit_scales():
 def test_slabs_do_not_change_the_result(monkeypatch, format):
     weight = torch.randn(37, 200)
     whole = quantized(weight, **options_of(format)).state_dict()
-    monkeypatch.setattr(weights, "_SLAB_WEIGHTS", 1000)
+    monkeypatch.setattr(codes, "_SLAB_WEIGHTS", 1000)
     torch.testing.assert_close(
         quantized(weight, **options_of(format)).state_dict(), whole, rtol=0, atol=0
     )

@@ -7,9 +7,12 @@ come, as far as their inputs are correlated with its own.
 import torch
 import torch.nn.functional as F
 
+from sprat.calibration.hessians import Hessian
 from sprat.formats import sparsity
-from sprat.formats.stored import StoredWeight, WeightSpec, largest_size
-from sprat.formats.weights import fit_grid, store_rows
+from sprat.formats.checks import largest_size
+from sprat.formats.codes import fit_grid, store_rows
+from sprat.formats.spec import WeightSpec
+from sprat.formats.weight import QuantizedWeight
 
 # Of the mean diagonal, added to it so that inputs that were seldom seen are not leant on. The later
 # ones are for when rounding has left the matrix indefinite.
@@ -18,10 +21,7 @@ _DAMPINGS = (0.01, 0.1, 1.0)
 _BATCH_COLUMNS = 128
 
 
-def calibrated_weight(
-    weight: torch.Tensor, hessian: torch.Tensor, spec: WeightSpec
-) -> StoredWeight:
-    """`hessian` is X^T X over the layer's sample inputs."""
+def calibrated_weight(weight: torch.Tensor, samples: Hessian, spec: WeightSpec) -> QuantizedWeight:
     sparse, k = spec.scheme.is_sparse, spec.in_features
     unit = 4 if sparse else 1
     weight = weight.detach().float()
@@ -29,10 +29,10 @@ def calibrated_weight(
     of_group = [grid.of_group(group) for group in range(spec.groups)]
 
     # The busiest inputs go first, while most is left to make up for them. Quads stay whole.
-    hessian = F.pad(hessian, (0, -k % unit) * 2)
+    hessian = F.pad(samples.matrix, (0, -k % unit) * 2)
     busiest = hessian.diagonal().view(-1, unit).sum(1).argsort(descending=True, stable=True)
     order = (busiest[:, None] * unit + torch.arange(unit, device=weight.device)).flatten()
-    spread = _error_spread(hessian[order][:, order])
+    spread = _error_spread(hessian[order][:, order], samples.tokens)
     columns = F.pad(weight, (0, -k % unit)).T[order]
     pruner = _Pruner(weight, columns, spread) if sparse else None
     groups = (order // spec.group_width).clamp(max=spec.groups - 1).tolist()
@@ -50,10 +50,10 @@ def calibrated_weight(
             errors[at - first] = error
         columns[end:].addmm_(spread[first:end, end:].T, errors, alpha=-1)
 
-    stored = StoredWeight.empty(spec, weight.device)
+    tensors = spec.empty_parts(weight.device)
     kept = None if pruner is None else torch.stack(pruner.kept, 1)[:, busiest.argsort()]
-    store_rows(stored, 0, grid, torch.cat(codes, 1)[:, order.argsort(), 0], kept)
-    return stored
+    store_rows(tensors, 0, grid, torch.cat(codes, 1)[:, order.argsort(), 0], kept)
+    return QuantizedWeight(spec, tensors)
 
 
 class _Pruner:
@@ -79,13 +79,15 @@ class _Pruner:
         return self._columns[quad].abs() / self._pivots[quad]
 
 
-def _error_spread(hessian: torch.Tensor) -> torch.Tensor:
+def _error_spread(hessian: torch.Tensor, tokens: int) -> torch.Tensor:
     """The upper triangle U with U^T U = the inverse of the damped matrix, up to a factor."""
     mean = hessian.diagonal().mean()
     identity = torch.eye(len(hessian), device=hessian.device)
     backwards = (hessian / mean if mean > 0 else identity).flip(0, 1)
+    # With few tokens to a column, most correlations are chance, and leaning on them does harm.
+    scarcity = max(len(hessian) / max(tokens, 1) - 0.5, 0)
     for damping in _DAMPINGS:
-        lower, failed = torch.linalg.cholesky_ex(backwards + damping * identity)
+        lower, failed = torch.linalg.cholesky_ex(backwards + (damping + scarcity) * identity)
         if not failed:
             spread: torch.Tensor = torch.linalg.solve_triangular(
                 lower.flip(0, 1), identity, upper=True

@@ -1,1 +1,1 @@
-"""Saving and loading whole models."""
+"""Checkpoints as files and tensors. Nothing here knows of transformers."""

@@ -11,9 +11,9 @@ import torch
 import sprat
 from sprat.cli import measures
 from sprat.cli.options import add_layer_arguments, device_and_dtype, scheme_of
-from sprat.cli.sources import open_float_model
-from sprat.cli.table import format_changes
-from sprat.nn.float_layers import check_pruning
+from sprat.cli.sources import open_float_model, open_tokenizer, source_folder
+from sprat.cli.tables import print_changes
+from sprat.formats.checks import check_pruning
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_SHAPE: dict[str, Any] = {
@@ -73,7 +73,8 @@ def run(options: argparse.Namespace) -> None:
         for name, result in results.items():
             print(textwrap.fill(f"{name}: {result.text}", 88, subsequent_indent="  "))
     before, after = (result.figures for result in results.values())
-    print(f"\n{format_changes(options.format, before, after)}\n")
+    print_changes(options.format, before, after)
+    print()
     layers = (module for module in model.modules() if isinstance(module, sprat.Linear))
     for kernel in sorted({str(sprat.explain(layer)) for layer in layers}):
         print(f"Kernel: {kernel}")
@@ -84,7 +85,9 @@ def _open_model(name: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
     import transformers
 
     try:
-        return open_float_model(name or DEFAULT_MODEL, dtype)
+        folder = source_folder(name or DEFAULT_MODEL)
+        model = open_float_model(folder, dtype)
+        return model, open_tokenizer(folder, model.config)
     except OSError as error:
         if name is not None:
             raise

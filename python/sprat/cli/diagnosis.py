@@ -10,7 +10,7 @@ import torch
 import sprat
 from sprat.cli.installation import install_command
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.runtime.architectures import Architecture
 from sprat.runtime.backends import NATIVE_BACKENDS, REFERENCE, load_backend, status_on
 from sprat.runtime.libraries import find_library

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 import sprat
-from sprat.checkpoints.publishing import publishing
-from sprat.cli import measures
+from sprat.checkpoints.publishing import WORK_FOLDER, publishing
+from sprat.cli import measures, other_files, texts
 from sprat.cli.options import add_layer_arguments, device_of, dtype_of, positive, scheme_of
-from sprat.cli.sources import open_float_model
-from sprat.cli.table import format_changes
-from sprat.nn.float_layers import check_pruning
+from sprat.cli.sources import open_float_model, open_tokenizer, source_folder
+from sprat.cli.tables import print_changes
+from sprat.formats.checks import check_pruning
+from sprat.integrations.save import SHARD_SIZE, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--skip",
         action="append",
         metavar="NAME",
-        help="a module to leave in float; may be repeated (default: the output head)",
+        help="a module to leave in float, as heads and routers are; may be repeated",
+    )
+    parser.add_argument(
+        "--drop",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="tensors of MODEL that its class has no place for; may be repeated",
     )
     method = parser.add_mutually_exclusive_group()
     method.add_argument(
-        "--calibration", type=Path, metavar="FILE", help="UTF-8 text, to run GPTQ or SparseGPT on"
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="text or JSONL, to run GPTQ or SparseGPT on",
     )
     method.add_argument("--prune", choices=["magnitude"], help="prune without calibration")
     parser.add_argument(
@@ -49,19 +60,19 @@ def run(options: argparse.Namespace) -> None:
     # All that can be refused is, before the slow part.
     device, dtype, out = device_of(options), dtype_of(options), options.out.expanduser()
     check_pruning(None, scheme_of(options, torch.bfloat16, options.zero_point), options.prune)
-    _check_destination(out, options)
-    text = _read_text(options.calibration) if options.calibration else None
+    samples = texts.read_samples(options.calibration) if options.calibration else None
+    source = source_folder(options.model)
+    _check_destination(source, out, options.overwrite)
 
-    model, tokenizer = open_float_model(options.model, dtype)
-    model.to(device).eval()
-    calibration = None
-    if text is not None:
+    model = open_float_model(source, dtype, options.drop).to(device)
+    scored = not options.no_perplexity and measures.is_causal(model)
+    tokenizer = open_tokenizer(source, model.config) if scored or samples is not None else None
+    scored, calibration = scored and tokenizer is not None, None
+    if samples is not None:
         if tokenizer is None:
             raise ValueError(f"{options.model} has no tokenizer, so it cannot be given text")
-        calibration = measures.windows_of(
-            tokenizer, text, options.calibration_windows, measures.window_for(model)
-        )
-    scored = not options.no_perplexity and tokenizer is not None and measures.is_causal(model)
+        text, window = texts.text_of(samples, tokenizer), measures.window_for(model)
+        calibration = measures.windows_of(tokenizer, text, options.calibration_windows, window)
     before = _measure(model, tokenizer if scored else None)
     sprat.quantize(
         model,
@@ -71,35 +82,27 @@ def run(options: argparse.Namespace) -> None:
         prune=options.prune,
         progress=True,
     )
-    with publishing(out) as staging:
-        if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
-        sprat.save(model, staging)
-    print(f"Saved {out}" + ("" if tokenizer else ", with no tokenizer: the model has none"))
-    after = _measure(model, tokenizer if scored else None)
-    print(f"\n{format_changes(options.format, before, after)}")
+    copied = other_files.files_to_copy(source, out)
+    with publishing(out, other_files.files_of_earlier_model) as staging:
+        notes = {other_files.COPIED_KEY: [*map(str, copied)]}
+        write(model, staging, notes=notes, max_shard_size=SHARD_SIZE)
+        other_files.copy_files(source, copied, staging)
+    print(f"Saved {out}")
+    print_changes(options.format, before, _measure(model, tokenizer if scored else None))
     if not scored and not options.no_perplexity:
         print("Perplexity is measured only for causal language models that have a tokenizer.")
 
 
-def _check_destination(out: Path, options: argparse.Namespace) -> None:
-    source = Path(options.model).expanduser()
-    if out.exists() and source.exists() and out.samefile(source):
-        raise ValueError(f"{out} is the model itself, whose float weights would be lost")
+def _check_destination(source: Path, out: Path, overwrite: bool) -> None:
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file, not a folder")
     if not os.access(nearest, os.W_OK):
         raise PermissionError(f"{nearest} is not writable")
-    if nearest == out and any(out.iterdir()) and not options.overwrite:
+    other_files.check_source_is_safe(source, out)
+    is_taken = any(path.exists() and path.name != WORK_FOLDER for path in out.glob("*"))
+    if is_taken and not overwrite:
         raise FileExistsError(f"{out} is not empty; give --overwrite to replace the model in it")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
 
 
 def _measure(model: Any, tokenizer: Any) -> dict[str, float]:

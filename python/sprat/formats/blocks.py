@@ -8,7 +8,7 @@ import torch
 from sprat.formats import narrow
 from sprat.formats.elements import Element
 from sprat.formats.grid import Grid, divide, grouped, ungrouped
-from sprat.formats.stored import CHANNEL_SCALES, SCALES, WeightSpec
+from sprat.formats.spec import CHANNEL_SCALES, SCALES, WeightSpec
 
 
 class MxGrid(Grid):

@@ -7,7 +7,7 @@ import torch
 from sprat.formats import narrow
 from sprat.formats.elements import FLOAT_DTYPES
 from sprat.formats.grid import Grid, divide
-from sprat.formats.stored import CHANNEL_SCALES, WeightSpec
+from sprat.formats.spec import CHANNEL_SCALES, WeightSpec
 
 
 class NarrowFloatGrid(Grid):

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 
-from sprat.formats.stored import CHANNEL_SCALES, WeightSpec
+from sprat.formats.spec import CHANNEL_SCALES, WeightSpec
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from sprat.formats.grid import Grid, divide
-from sprat.formats.stored import CHANNEL_SCALES, SCALES, ZEROS, WeightSpec
+from sprat.formats.spec import CHANNEL_SCALES, SCALES, ZEROS, WeightSpec
 
 # The scales tried for a group, as multiples of the one that just spans it.
 _STRETCHES = (1.0, 1.02, 0.98, 0.96, 0.94)

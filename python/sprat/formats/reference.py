@@ -5,9 +5,10 @@ import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS
 from sprat.formats.blocks import round_to_mx
-from sprat.formats.stored import CHANNEL_SCALES, StoredWeight
+from sprat.formats.codes import unscaled_values
+from sprat.formats.spec import CHANNEL_SCALES
 from sprat.formats.tokens import round_tokens
-from sprat.formats.weights import unscaled_weight
+from sprat.formats.weight import QuantizedWeight
 
 # fp32 adds this many products of int8s exactly.
 _EXACT_TERMS = 1024
@@ -15,7 +16,7 @@ _EXACT_TERMS = 1024
 
 def reference_linear(
     x: torch.Tensor,
-    weight: StoredWeight,
+    weight: QuantizedWeight,
     bias: torch.Tensor | None,
     activation: str | None = None,
     token_scales: torch.Tensor | None = None,
@@ -28,7 +29,7 @@ def reference_linear(
         x = round_to_mx(x, weight.spec)
     with torch.autocast(x.device.type, enabled=False):
         multiply = _integer_sums if rounded_to.is_integral else F.linear
-        y = multiply(x.float(), unscaled_weight(weight))
+        y = multiply(x.float(), unscaled_values(weight.spec, weight.tensors))
     if token_scales is not None:
         y *= token_scales
     if CHANNEL_SCALES in weight.tensors:

@@ -3,7 +3,7 @@
 import torch
 
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.formats.table import FORMATS
 
 

@@ -84,6 +84,10 @@ class Scheme:
             options["input_element"] = self.input_element.label
         return options
 
+    def __str__(self) -> str:
+        format, *options = self.options().items()
+        return f"{format[1]} with {', '.join(f'{name}={value}' for name, value in options)}"
+
     @property
     def is_sparse(self) -> bool:
         return FORMATS[self.format].sparse

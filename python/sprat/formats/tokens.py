@@ -4,7 +4,8 @@ import torch
 
 from sprat.formats import sparsity
 from sprat.formats.elements import TOKEN_DTYPES, Element
-from sprat.formats.stored import CHANNEL_SCALES, CODES, POSITIONS, StoredWeight, WeightSpec
+from sprat.formats.spec import CHANNEL_SCALES, CODES, POSITIONS, WeightSpec
+from sprat.formats.weight import QuantizedWeight
 
 
 def round_tokens(x: torch.Tensor, element: Element) -> tuple[torch.Tensor, torch.Tensor]:
@@ -23,7 +24,7 @@ def round_tokens(x: torch.Tensor, element: Element) -> tuple[torch.Tensor, torch
 
 def prune_tokens(
     x: torch.Tensor, spec: WeightSpec, by_magnitude: bool, relu2: bool
-) -> StoredWeight:
+) -> QuantizedWeight:
     """[M, K] activations as an `fp8-2:4` weight of M channels."""
     finite = x.isfinite().all(1, keepdim=True)
     x = x.float().relu().square() if relu2 else x.float()
@@ -33,6 +34,6 @@ def prune_tokens(
         sparsity.gather_kept(x, kept).where(finite, torch.nan), spec.scheme.element
     )
     codes = values.view(torch.uint8).view(spec.parts()[CODES].shape)
-    return StoredWeight(
+    return QuantizedWeight(
         spec, {CODES: codes, CHANNEL_SCALES: scales, POSITIONS: sparsity.pack_positions(kept)}
     )

@@ -1,4 +1,4 @@
-"""The `quantization_config` that transformers takes and saves."""
+"""The `quantization_config` that transformers takes."""
 
 import copy
 from collections.abc import Iterable
@@ -6,13 +6,18 @@ from typing import Any, Literal, Self
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sprat.checkpoints.manifest import METHOD
+from sprat.checkpoints.schemes.manifest import METHOD
+from sprat.formats.checks import check_pruning
 from sprat.formats.scheme import GroupSize, Scheme
-from sprat.nn.float_layers import check_pruning
 
 
 class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """Has `from_pretrained` quantize each weight as it is read. The arguments are `quantize`'s."""
+    """Has `from_pretrained` put a model on sprat's kernels. The arguments are `quantize`'s.
+
+    A float checkpoint is quantized as it is read. A quantized one keeps its own formats.
+    """
+
+    _manifest: dict[str, Any] | None = None  # Of a model that is quantized.
 
     def __init__(
         self,
@@ -29,14 +34,13 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.group_size, self.zero_point = group_size, zero_point
         self.element, self.input_element = element, input_element
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
-        self._manifest: dict[str, Any] | None = None  # Set once there is a quantized model.
         check_pruning(None, Scheme.of(format, **self._options()), prune)
 
     @classmethod
     def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Self | tuple[Self, dict[str, Any]]:
-        if "format_version" in config_dict:
+        if config_dict.keys() & {"format_version", "schemes"}:
             config = cls()
             config._manifest = copy.deepcopy(config_dict)
         else:
@@ -45,8 +49,7 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return (config, unused) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        request = {name: value for name, value in vars(self).items() if name != "_manifest"}
-        return copy.deepcopy(self._manifest or request)
+        return copy.deepcopy(self._manifest or vars(self))
 
     def _options(self) -> dict[str, Any]:
         names = ("group_size", "zero_point", "element", "input_element")

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
-from sprat.formats.activations import activation_number
+from sprat.formats.activations import ACTIVATIONS, activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.scheme import GroupSize
-from sprat.formats.stored import (
-    CHANNEL_SCALES,
-    INPUT_ORDER,
-    POSITIONS,
-    SCALES,
-    ZEROS,
-    StoredWeight,
-    check_input_order,
-)
-from sprat.formats.weights import quantize_weight
-from sprat.nn.float_layers import check_pruning, checked_weight
-from sprat.nn.gradients import WithGradients
+from sprat.formats.spec import ELEMENT, INPUT_ORDER, KEYS, POSITIONS
+from sprat.formats.weight import QuantizedWeight
+from sprat.nn.float_layers import float_weight
+from sprat.nn.watched import WatchedTensor
 from sprat.nn.weight_view import WeightView
 from sprat.runtime import native, operators
 from sprat.runtime.backends import forcing
+from sprat.runtime.gradients import WithGradients
 from sprat.runtime.packing import pack, unpack
 from sprat.runtime.selection import Explanation, direct_routes, explain_choice, home_backend
 
 
 class Linear(nn.Module):
-    """`y = activation(x W^T + bias)` with a quantized, frozen weight. See `from_linear`.
+    """`y = activation(x W^T + bias)` with a quantized, frozen weight.
 
     The weight is held once, in the layout of the back end for its device. `state_dict()` gives the
     portable form, and `.to()` repacks.
@@ -42,21 +40,26 @@ class Linear(nn.Module):
 
     def __init__(
         self,
-        stored: StoredWeight,
-        bias: torch.Tensor | None,
-        dtype: torch.dtype,
+        weight: QuantizedWeight,
+        bias: torch.Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
         activation: str | None = None,
-        input_order: torch.Tensor | None = None,
     ) -> None:
-        """Not public: the arguments may change."""
+        """A bias that is no `nn.Parameter` is frozen. `dtype` is that of `layer.weight`."""
         super().__init__()
-        self.in_features = stored.spec.in_features
-        self.out_features = stored.spec.out_features
+        if not isinstance(weight, QuantizedWeight) or weight.experts:
+            raise TypeError(f"expected a QuantizedWeight of shape [N, K], got {weight!r:.80}")
+        self.out_features, self.in_features = weight.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ValueError(f"the bias must be [{self.out_features}], not {list(bias.shape)}")
+        operators.check_float(dtype, "dtype")
         self._dtype = dtype
+        self._bad_writes: dict[str, str] = {}
         self._activation, self._activation_number = activation, activation_number(activation)
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
-        self.register_buffer(INPUT_ORDER, input_order)
-        self._hold(stored)
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias, requires_grad=False)
+        self.register_parameter("bias", bias)
+        self._hold(weight)
 
     @classmethod
     def from_linear(
@@ -82,32 +85,34 @@ class Linear(nn.Module):
             "element": element,
             "input_element": input_element,
         }
-        weight, spec = checked_weight(linear, format, options)
-        check_pruning(weight, spec.scheme, prune)
-        return cls._holding(quantize_weight(weight, spec), linear, activation)
-
-    @classmethod
-    def _holding(
-        cls, stored: StoredWeight, linear: nn.Module, activation: str | None = None
-    ) -> Self:
-        """With a float layer's bias, dtype and mode."""
-        bias = linear.bias.detach().clone() if isinstance(linear.bias, torch.Tensor) else None
-        dtype = linear.weight.dtype
-        assert isinstance(dtype, torch.dtype)
-        return cls(stored, bias, dtype, activation).train(linear.training)
+        weight = float_weight(linear)
+        quantized = QuantizedWeight.from_float(weight, format, prune=prune, **options)
+        bias = linear.bias if isinstance(linear.bias, torch.Tensor) else None
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return cls(quantized, bias, weight.dtype, activation).train(linear.training)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x = input  # Named as nn.Linear names it, for models that pass it by keyword.
+        if self._bad_writes:
+            causes = "; ".join(self._bad_writes.values())
+            raise RuntimeError(f"sprat: a write to the layer's state dict was refused: {causes}")
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         # The dictionaries save two trips through nn.Module.__getattr__, a microsecond a call.
         bias = self._parameters["bias"]
-        if torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
+        if forward_ad._current_level >= 0 or (
+            torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()
         ):
-            y: torch.Tensor = WithGradients.apply(x, bias, self)
-            return y
+            return self._differentiable_anyhow(x, bias)
         return self._multiply(x, bias, self._activation_number)
+
+    def quantized_weight(self) -> QuantizedWeight:
+        """A copy of the weight, in its portable form."""
+        weight, order = unpack(self._packed, self._spec, self._home), self._input_order
+        if order is not None:
+            weight.tensors[INPUT_ORDER] = order.clone()
+        return weight
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The [out_features, in_features] weight, by default in the layer's dtype."""
@@ -156,21 +161,39 @@ class Linear(nn.Module):
         backend = self._routes.get((forced, dtype or x.dtype))
         rest = (self._fields, activation, token_scales, int(FLOAT_ELEMENTS[dtype]) if dtype else 0)
         y: torch.Tensor
-        if backend is None:
+        if backend is None or torch.compiler.is_exporting():  # That may run on another machine.
             y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
+        elif torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            y = WithGradients.apply(x, packed, bias, backend, *rest, forced)
         else:
             y = native.call(torch.ops.sprat.linear.default, x, packed, bias, backend, *rest)
         return y
 
-    def _hold(self, stored: StoredWeight) -> None:
-        spec, device = stored.spec, stored.device
+    def _differentiable_anyhow(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """For torch.func and forward mode: the kernel's values, and a float layer's derivatives."""
+        y = self._multiply(x.detach(), bias if bias is None else bias.detach(), 0)
+        zero = bias if bias is None else (bias - bias.detach()).to(x.dtype)
+        y = y + F.linear(x - x.detach(), self.dequantize(x.dtype), zero)
+        return ACTIVATIONS[self._activation](y)
+
+    def _hold(self, weight: QuantizedWeight) -> None:
+        spec, device, order = weight.spec, weight.device, weight.tensors.get(INPUT_ORDER)
         home = home_backend(spec, device)
-        self.register_buffer("_packed", pack(stored, home), persistent=False)
+        self.register_buffer("_packed", pack(weight, home), persistent=False)
+        self.register_buffer(INPUT_ORDER, order if order is None else order.clone())
         self._spec, self._fields, self._home = spec, spec.fields(), home
         self._routes = direct_routes(spec, device, home)
 
-    def _stored(self) -> StoredWeight:
-        return unpack(self._packed, self._spec, self._home)
+    def _overwrite(self, weight: QuantizedWeight) -> None:
+        """In place, as for a parameter: a captured CUDA graph holds the addresses."""
+        previous = {name: self._buffers[name] for name in ("_packed", INPUT_ORDER)}
+        self._hold(weight.to(self._packed.device))
+        for name, old in previous.items():
+            if old is not None and (new := self._buffers[name]) is not None:
+                with torch.inference_mode(old.is_inference()):
+                    self._buffers[name] = old.copy_(new)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `.to()`, `.half()` and the rest. Casts never reach the packed bytes."""
@@ -180,9 +203,9 @@ class Linear(nn.Module):
             raise TypeError(f"sprat.Linear runs in float16, bfloat16 or float32, not {probe.dtype}")
         if probe.device != packed.device:
             # Only to_empty gets here from the meta device, since the probe cannot be copied.
-            stored = self._stored()
-            moved = StoredWeight.empty(stored.spec, probe.device) if packed.is_meta else stored
-            self._hold(moved.to(probe.device))
+            weight = self.quantized_weight()
+            weight = _blank(weight, probe.device) if packed.is_meta else weight
+            self._hold(weight.to(probe.device))
         self._dtype = probe.dtype
         packed, self._buffers["_packed"] = self._packed, None
         try:
@@ -194,8 +217,39 @@ class Linear(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        destination.update({prefix + name: t for name, t in self._stored().tensors.items()})
+        layer = weakref.ref(self)
+
+        def write_back(name: str, tensor: torch.Tensor) -> None:
+            if (alive := layer()) is not None:
+                alive._write_part(name, tensor)
+
+        with torch.inference_mode(False):  # Or no write to these tensors would be counted.
+            tensors = unpack(self._packed, self._spec, self._home).tensors
+            if self._spec.scale_dtype is None:  # Nothing else tells E3M2 from E2M3.
+                label = self._spec.scheme.element.label.encode()
+                tensors[ELEMENT] = torch.tensor(list(label), dtype=torch.uint8, device="cpu")
+            for name, tensor in tensors.items():
+                on_write = functools.partial(write_back, name, tensor)
+                destination[prefix + name] = WatchedTensor.over(tensor, on_write)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _write_part(self, name: str, tensor: torch.Tensor) -> None:
+        """A bad value is refused at the next call, since a later write may yet mend it."""
+        if name == ELEMENT:
+            return self._check_element(tensor)
+        weight = self.quantized_weight()
+        weight.tensors[name].copy_(tensor)
+        self._bad_writes.pop(name, None)
+        try:
+            self._overwrite(weight.check())
+        except ValueError as error:
+            self._bad_writes[name] = str(error)
+
+    def _check_element(self, label: torch.Tensor | None) -> None:
+        if label is not None and not label.is_meta:
+            given = "".join(map(chr, label.flatten().byte().tolist()))
+            if given != self._spec.scheme.element.label:
+                raise ValueError(f"{ELEMENT} is {given!r}, but the layer is {self._spec.scheme}")
 
     def _load_from_state_dict(
         self,
@@ -208,55 +262,46 @@ class Linear(nn.Module):
         error_msgs: list[str],
     ) -> None:
         rest = dict(state_dict)
-        parts = self._spec.parts()
-        tensors = {name: rest.pop(prefix + name) for name in parts if prefix + name in rest}
-        absent = [prefix + name for name in parts if name not in tensors]
-        missing_keys += absent
-        foreign = [
-            prefix + name
-            for name in (SCALES, ZEROS, CHANNEL_SCALES, POSITIONS)
-            if prefix + name in rest
-        ]
-        if tensors and absent:
-            error_msgs.append(f"a quantized weight cannot be loaded without {', '.join(absent)}")
-        elif foreign:  # Not just unexpected: without them the codes mean otherwise.
-            error_msgs.append(
-                f"{foreign[0]} was given, but the layer has none: {self.extra_repr()}"
-            )
-        elif tensors:
-            assign = local_metadata.get("assign_to_params_buffers", False)
+        tensors = {name: rest.pop(prefix + name) for name in KEYS if prefix + name in rest}
+        label = rest.pop(prefix + ELEMENT, None)
+        missing_keys += [prefix + name for name in self._spec.parts() if name not in tensors]
+        if tensors:
+            self._bad_writes.clear()
+            shape, options = (self.out_features, self.in_features), self._spec.scheme.options()
             try:
-                self._replace_weight(tensors, rest.get(prefix + INPUT_ORDER), assign)
-            except ValueError as error:
+                self._check_element(label)
+                weight = QuantizedWeight.from_tensors(tensors, shape, **options)
+            except (TypeError, ValueError) as error:
                 error_msgs.append(f"{prefix}{error}")
+            else:
+                assign = local_metadata.get("assign_to_params_buffers", False)
+                (self._hold if assign else self._overwrite)(weight)
+            if self._input_order is not None:  # Done already, and so not missing.
+                rest[prefix + INPUT_ORDER] = self._input_order
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    def _replace_weight(
-        self, tensors: dict[str, torch.Tensor], order: torch.Tensor | None, assign: bool
-    ) -> None:
-        stored = StoredWeight(self._spec, tensors).with_own_scale_dtype()
-        stored.validate()
-        if order is not None:
-            check_input_order(order, stored.spec)
-        previous = self._packed
-        self._hold(stored.to(stored.device if assign else previous.device))
-        if not assign:  # In place, as for a parameter: a captured CUDA graph holds the address.
-            with torch.inference_mode(previous.is_inference()):
-                self._packed = previous.copy_(self._packed)
-        if order is None or self._input_order is None:  # Or it is loaded as any buffer is.
-            self._buffers[INPUT_ORDER] = (
-                order if order is None else order.to(self._packed.device, copy=True)
-            )
-
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles hold the portable form, since they may open on another device."""
-        return {**self.__dict__, "_buffers": {**self._buffers, "_packed": self._stored()}}
+        weight = self.quantized_weight()
+        if launch := get_spawning_popen():  # The child is sent handles, which die with the tensors.
+            vars(launch).setdefault("sprat_weights", []).append(weight)
+        return {**super().__getstate__(), "_buffers": {**self._buffers, "_packed": weight}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._hold(state["_buffers"]["_packed"])
+
+
+def _blank(like: QuantizedWeight, device: torch.device) -> QuantizedWeight:
+    """A valid weight, so that a loader can fill it a part at a time."""
+    tensors = {name: torch.zeros_like(t, device=device) for name, t in like.tensors.items()}
+    if POSITIONS in tensors:
+        tensors[POSITIONS].fill_(0b0100_0100)
+    if INPUT_ORDER in tensors:
+        torch.arange(like.shape[1], out=tensors[INPUT_ORDER])
+    return QuantizedWeight(like.spec, tensors)
 
 
 def explain(layer: Linear) -> Explanation:

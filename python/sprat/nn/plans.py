@@ -1,19 +1,22 @@
 """Which of a model's layers are split which way, and into how many shares they can be."""
 
+import inspect
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import nn
 
-from sprat.formats.slicing import input_share_spec
-from sprat.nn import swap
+from sprat.formats.slicing import input_run_spec
+from sprat.nn.choice import matches
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
 from sprat.nn.shares import Share
+from sprat.nn.swap import attachments
 
 COLUMN, ROW = "column", "row"
 _LLAMA_ATTENTION = {"q_proj": COLUMN, "k_proj": COLUMN, "v_proj": COLUMN, "o_proj": ROW}
 _LLAMA_MLP = {"gate_proj": COLUMN, "up_proj": COLUMN, "down_proj": ROW}
+_WHOLE_SIZES = ("num_heads", "num_attention_heads", "num_key_value_heads", "hidden_size")
 _MOST_SHARES_LISTED = 64
 
 
@@ -25,7 +28,12 @@ class Split(NamedTuple):
 def splits_of(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, Split]:
     if any(isinstance(module, Share) for module in model.modules()):
         raise ValueError("the model is sharded already")
-    return _llama_splits(model) if plan is None else _planned_splits(model, plan)
+    splits = _llama_splits(model) if plan is None else _planned_splits(model, plan)
+    for name in splits:
+        # A hook or a buffer is made for the whole of a layer's inputs and outputs.
+        if extras := attachments(model.get_submodule(name)):
+            raise ValueError(f"cannot shard {name}: it has {extras[0]}")
+    return splits
 
 
 def check_degree(model: nn.Module, splits: dict[str, Split], count: int) -> None:
@@ -45,7 +53,7 @@ def _planned_splits(model: nn.Module, plan: Mapping[str, str]) -> dict[str, Spli
     for pattern, way in plan.items():
         if way not in (COLUMN, ROW):
             raise ValueError(f"the plan for {pattern!r} must be 'column' or 'row'; got {way!r}")
-        names = [name for name in layers if swap.matches([name], pattern)]
+        names = [name for name in layers if matches([name], pattern)]
         if not names:
             raise ValueError(f"the plan names {pattern!r}, which is no linear layer of the model")
         splits = dict.fromkeys(names, Split(way)) | splits
@@ -64,6 +72,11 @@ def _llama_splits(model: nn.Module) -> dict[str, Split]:
                 # A norm within each head is the same in every share.
                 if name.partition(".")[0] not in ways and parameter.numel() != head:
                     raise ValueError(f"the Llama plan cannot split {prefix}.{name}; give a plan")
+            if fixed := _fixed_sizes(module):
+                raise ValueError(
+                    f"the Llama plan cannot split {prefix}: its code takes {fixed[0]} to be that "
+                    "of the whole layer"
+                )
             splits |= {f"{prefix}.{name}".lstrip("."): Split(ways[name], head) for name in ways}
     if not splits:
         names = ", ".join([*_LLAMA_ATTENTION, *_LLAMA_MLP])
@@ -71,18 +84,23 @@ def _llama_splits(model: nn.Module) -> dict[str, Split]:
     return splits
 
 
+def _fixed_sizes(module: nn.Module) -> list[str]:
+    """Sizes that a block's code reads, where it would have to infer them from its tensors."""
+    read = inspect.unwrap(type(module).forward).__code__.co_names
+    return [name for name in _WHOLE_SIZES if name in read and hasattr(module, name)]
+
+
 def _refusal(model: nn.Module, splits: dict[str, Split], count: int) -> str:
     for name, (way, head) in splits.items():
         layer = model.get_submodule(name)
         weight = layer.weight if isinstance(layer, Linear) else float_weight(layer)
-        assert weight is not None
         features = weight.shape[way == ROW]
         if features % (count * head):
             unit = "heads" if head > 1 else "inputs" if way == ROW else "outputs"
             return f"{name} has {features // head} {unit}"
         if way == ROW and isinstance(layer, Linear):
             try:
-                input_share_spec(layer._spec, count)
+                input_run_spec(layer._spec, 0, features // count)
             except ValueError as error:
                 return f"{name} has {features} inputs, and {error}"
     return ""

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from sprat.formats.slicing import input_share, output_share
+from sprat.formats.spec import INPUT_ORDER
 from sprat.nn.float_layers import float_weight
 from sprat.nn.linear import Linear
 from sprat.nn.plans import ROW, check_degree, splits_of
-from sprat.nn.shares import ColumnShare, RowShare, Share, refuse_saving
+from sprat.nn.shares import ColumnShare, RowShare, Share
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,8 +36,6 @@ def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Mod
         layer = model.get_submodule(name)
         share = _row_share if split.way == ROW else _column_share
         model.set_submodule(name, share(layer, mesh.get_group(), device).train(layer.training))
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = refuse_saving  # type: ignore[assignment]
     return model.to(device)
 
 
@@ -45,8 +43,9 @@ def _column_share(layer: Any, group: Any, device: torch.device) -> Share:
     index, count = group.rank(), group.size()
     local: nn.Module
     if isinstance(layer, Linear):
-        stored = output_share(layer._stored(), index, count).to(device)
-        local = Linear(stored, None, layer._dtype, layer._activation, layer._input_order)
+        length = layer.out_features // count
+        weight = layer.quantized_weight().narrow(0, index * length, length)
+        local = Linear(weight.to(device), None, layer._dtype, layer._activation)
     else:
         local = _float_share(layer, 0, index, count)
     if layer.bias is not None:
@@ -58,16 +57,15 @@ def _row_share(layer: Any, group: Any, device: torch.device) -> Share:
     index, count = group.rank(), group.size()
     if not isinstance(layer, Linear):
         return RowShare(_float_share(layer, 1, index, count), group, layer.bias)
-    local = Linear(input_share(layer._stored(), index, count).to(device), None, layer._dtype)
-    order = layer._input_order
+    weight, length = layer.quantized_weight(), layer.in_features // count
+    order = weight.tensors.pop(INPUT_ORDER, None)
+    local = Linear(weight.narrow(1, index * length, length).to(device), None, layer._dtype)
     picks = None if order is None else order.chunk(count)[index].clone()
     return RowShare(local, group, layer.bias, layer._activation, picks)
 
 
 def _float_share(layer: nn.Module, dim: int, index: int, count: int) -> nn.Linear:
-    whole = float_weight(layer)
-    assert whole is not None
-    weight = _part_of(whole, dim, index, count)
+    weight = _part_of(float_weight(layer), dim, index, count)
     local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     local.weight = weight
     return local

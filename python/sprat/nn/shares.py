@@ -56,8 +56,9 @@ class RowShare(Share):
         return ACTIVATIONS[self._activation](y)
 
 
-def refuse_saving(*args: Any, **kwargs: Any) -> None:
-    raise ValueError("this process holds only its share of the model; save before sharding")
+def refuse_saving(model: nn.Module) -> None:
+    if any(isinstance(module, Share) for module in model.modules()):
+        raise ValueError("this process holds only its share of the model; save before sharding")
 
 
 def _summed(x: torch.Tensor, group: Any) -> torch.Tensor:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-_READ_ONLY = "the weight of a sprat.Linear is read-only; quantize a new one"
+from sprat.nn.watched import WatchedTensor
+
+
+def _refuse_write() -> NoReturn:
+    raise RuntimeError("the weight of a sprat.Linear is read-only; quantize a new one")
 
 
 class WeightView(torch.Tensor):
@@ -34,8 +38,17 @@ class WeightView(torch.Tensor):
         view.values_of = values_of
         return view
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            _refuse_write()
+        super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self.requires_grad = mode
+        return self
+
     def __setitem__(self, index: Any, value: Any) -> None:
-        raise RuntimeError(_READ_ONLY)
+        _refuse_write()
 
     # These three read a tensor's memory without going through an operator.
     def __repr__(self, *, tensor_contents=None) -> str:  # type: ignore[no-untyped-def, override]
@@ -45,14 +58,26 @@ class WeightView(torch.Tensor):
         return self.values_of().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.values_of().numpy(force=force)
+        return WatchedTensor.over(self.values_of(), _refuse_write).numpy(force=force)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:  # `.data` too.
             view = args[0]
             return cls(view.values_of, view.shape, view.dtype, view.device)
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError(_READ_ONLY)
-        args, kwargs = tree_map_only(cls, lambda view: view.values_of(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        kwargs = kwargs or {}
+        if any(isinstance(leaf, cls) for leaf in tree_leaves(_written(func, args, kwargs))):
+            _refuse_write()
+        args, kwargs = tree_map_only(cls, lambda view: view.values_of(), (args, kwargs))
+        result = func(*args, **kwargs)
+        if not func.is_view:
+            return result
+        return tree_map_only(torch.Tensor, lambda t: WatchedTensor.over(t, _refuse_write), result)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to. Collectives say so only by their names."""
+    arguments = func._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    written = [given.get(argument.name) for argument in arguments if argument.is_write]
+    return [*written, args[0]] if func._schema.name.endswith("_") else written

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from sprat.formats.elements import Element
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.runtime.backends import NativeBackend, load_backend
 
 _OLDEST = (7, 5)

@@ -9,9 +9,9 @@ from sprat.formats.activations import activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES, dtype_name
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import StoredWeight, WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.formats.table import FORMATS
-from sprat.formats.weights import dequantize_weight, quantize_weight
+from sprat.formats.weight import QuantizedWeight, quantize_weight
 from sprat.runtime import native
 
 # Of the size of an output's terms. Rounding explains half of it at most.
@@ -54,7 +54,7 @@ class Trial:
         return [rows[: self.channels], rows[self.channels :]]
 
     def _compare(
-        self, backend: str, device: torch.device, stored: StoredWeight, x: torch.Tensor
+        self, backend: str, device: torch.device, stored: QuantizedWeight, x: torch.Tensor
     ) -> str:
         fields, parts = stored.spec.fields(), list(stored.to(device).tensors.values())
         packed = native.call(torch.ops.sprat.pack, parts, backend, fields)
@@ -64,7 +64,7 @@ class Trial:
             return "lost part of the weight in packing"
         bias = torch.linspace(-4, 4, self.channels).to(x.dtype)
         expected = reference_linear(x, stored, bias, self.activation)
-        terms = (x.float().square() @ dequantize_weight(stored).square().T).sqrt() + bias.abs()
+        terms = (x.float().square() @ stored.dequantize().square().T).sqrt() + bias.abs()
         settings = (packed, bias.to(device), backend, fields, activation_number(self.activation))
         for m in self.batches:
             y = native.call(torch.ops.sprat.linear, x[:m].to(device), *settings).cpu()

@@ -1,4 +1,4 @@
-"""Operators written in Python, for calls that no kernel can take as the weight lies.
+"""Operators written in Python, for calls whose back end is chosen as they run.
 
 They are operators so that torch.compile does not trace into them.
 """
@@ -14,13 +14,12 @@ from sprat.formats.activations import ACTIVATIONS
 from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.formats.tokens import round_tokens
-from sprat.formats.weights import dequantize_weight
 from sprat.runtime import native, shapes
-from sprat.runtime.backends import REFERENCE
+from sprat.runtime.backends import REFERENCE, load_backend
 from sprat.runtime.packing import pack, unpack
-from sprat.runtime.selection import chosen_backend, refusals_on_device
+from sprat.runtime.selection import chosen_backend, refusals_on_device, same_layout
 
 _warned: set[str] = set()
 # A back end that takes this weight can round activations.
@@ -41,13 +40,16 @@ def _routed_linear(
     spec = WeightSpec.from_fields(fields)
     dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
     check_float(dtype)
-    _check_input(x, spec, packed.device)
+    shapes.check_devices(x, packed)
+    _check_width(x, spec)
     backend = backend_for(spec, x.device, dtype, forced)
-    stored = unpack(packed, spec, home)
+    _require(home)
     if backend == REFERENCE:
-        y = reference_linear(x, stored, bias, list(ACTIVATIONS)[activation], token_scales)
+        weight = unpack(packed, spec, home)
+        y = reference_linear(x, weight, bias, list(ACTIVATIONS)[activation], token_scales)
         return y.to(dtype).contiguous()
-    packed = pack(stored, backend)
+    if not same_layout(home, backend):
+        packed = pack(unpack(packed, spec, home), backend)
     settings = (fields, activation, token_scales, output)
     result: torch.Tensor = native.call(torch.ops.sprat.linear, x, packed, bias, backend, *settings)
     return result
@@ -75,9 +77,13 @@ def check_float(dtype: torch.dtype, name: str = "the input") -> None:
         raise TypeError(f"sprat: {name} must be float16, bfloat16 or float32, not {dtype}")
 
 
-def _check_input(x: torch.Tensor, spec: WeightSpec, device: torch.device) -> None:
-    if x.device != device:
-        raise RuntimeError("sprat: the weight and the input are on different devices")
+def _require(home: str) -> None:
+    """An exported program brings its weights into a process that has packed none."""
+    if home != REFERENCE and (cause := load_backend(home)):
+        raise RuntimeError(f"sprat: the weight was packed by the {home} back end, and {cause}")
+
+
+def _check_width(x: torch.Tensor, spec: WeightSpec) -> None:
     if x.shape[-1:] != (spec.in_features,):
         raise RuntimeError(
             f"sprat: the input's last dimension must be {spec.in_features}, "
@@ -99,11 +105,12 @@ def _report_fallback(cause: str) -> None:
 def _dequantize(
     packed: torch.Tensor, home: str, fields: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    stored = unpack(packed, WeightSpec.from_fields(fields), home)
-    return dequantize_weight(stored).to(dtype).contiguous()
+    _require(home)
+    return unpack(packed, WeightSpec.from_fields(fields), home).dequantize(dtype)
 
 
 def define(name: str, schema: str, function: Callable[..., Any], output: Callable[..., Any]) -> Any:
+    """Not `torch.library.custom_op`, which is slower to call and imports the compiler."""
     torch.library.define(f"sprat::{name}", schema)
     torch.library.impl(f"sprat::{name}", "default", function)
     torch.library.impl(f"sprat::{name}", "Meta", output)

@@ -2,7 +2,8 @@
 
 import torch
 
-from sprat.formats.stored import StoredWeight, WeightSpec
+from sprat.formats.spec import WeightSpec
+from sprat.formats.weight import QuantizedWeight
 from sprat.runtime import native
 from sprat.runtime.backends import REFERENCE
 
@@ -13,22 +14,22 @@ def packed_bytes(spec: WeightSpec, backend: str) -> int:
     return int(torch.ops.sprat.packed_bytes(backend, spec.fields()))
 
 
-def pack(stored: StoredWeight, backend: str) -> torch.Tensor:
-    parts = [stored.tensors[name].contiguous() for name in stored.spec.parts()]
+def pack(weight: QuantizedWeight, backend: str) -> torch.Tensor:
+    """All but its input order, which no kernel sees."""
+    parts = [weight.tensors[name].contiguous() for name in weight.spec.parts()]
     if backend == REFERENCE:
         return torch.cat([part.flatten().view(torch.uint8) for part in parts])
-    packed: torch.Tensor = native.call(torch.ops.sprat.pack, parts, backend, stored.spec.fields())
+    packed: torch.Tensor = native.call(torch.ops.sprat.pack, parts, backend, weight.spec.fields())
     return packed
 
 
-def unpack(packed: torch.Tensor, spec: WeightSpec, backend: str) -> StoredWeight:
+def unpack(packed: torch.Tensor, spec: WeightSpec, backend: str) -> QuantizedWeight:
     """The result shares no memory with `packed`."""
-    stored = StoredWeight.empty(spec, packed.device)
-    tensors = stored.tensors
+    tensors = spec.empty_parts(packed.device)
     if backend == REFERENCE:
         parts = [tensors[name].flatten().view(torch.uint8) for name in tensors]
         for part, source in zip(parts, packed.split([p.numel() for p in parts]), strict=True):
             part.copy_(source)
     else:
         torch.ops.sprat.unpack(packed, list(tensors.values()), backend, spec.fields())
-    return stored
+    return QuantizedWeight(spec, tensors)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sprat.formats.elements import FLOAT_ELEMENTS
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.runtime.backends import (
     NATIVE_BACKENDS,
     REFERENCE,

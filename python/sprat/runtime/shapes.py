@@ -5,6 +5,15 @@ import torch
 from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES, Element
 
 
+def check_devices(x: torch.Tensor, *others: torch.Tensor | None) -> None:
+    for other in others:
+        if other is not None and other.device != x.device:
+            raise RuntimeError(
+                f"sprat: the layer and the input are on different devices, {other.device} and "
+                f"{x.device}"
+            )
+
+
 def linear_output(
     x: torch.Tensor,
     packed: torch.Tensor,
@@ -16,6 +25,7 @@ def linear_output(
     output: int = 0,
     forced: str = "",
 ) -> torch.Tensor:
+    check_devices(x, packed, bias, token_scales)  # One meta tensor is enough to bring a call here.
     dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
     return x.new_empty((*x.shape[:-1], spec[0]), dtype=dtype)
 

@@ -11,9 +11,8 @@ from sprat.formats.activations import ACTIVATIONS
 from sprat.formats.elements import FLOAT_ELEMENTS, FP8, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.stored import WeightSpec
+from sprat.formats.spec import WeightSpec
 from sprat.formats.tokens import prune_tokens
-from sprat.formats.weights import dequantize_weight
 from sprat.runtime import native
 from sprat.runtime.backends import REFERENCE
 from sprat.runtime.operators import backend_for, define
@@ -87,7 +86,7 @@ def dequantize(
     if m == 0:
         return packed.new_empty((0, k), dtype=torch.float32)
     spec, backend = _spec(m, k, element, element), _backend(packed.device, dtype, forced)
-    return dequantize_weight(unpack(packed[: packed_bytes(spec, backend)], spec, backend))
+    return unpack(packed[: packed_bytes(spec, backend)], spec, backend).dequantize()
 
 
 prune = define(

@@ -62,10 +62,10 @@ def run(options: argparse.Namespace) -> None:
     blocks, models = [], []
     for name, shapes in chosen_shapes:
         blocks.append(time_block(name, shapes, tokens, kernels, setting))
-        print(f"\n{report.block_table(blocks[-1])}", flush=True)
+        report.print_block(blocks[-1])
     if options.model:
         models = time_model(options.model, setting, backends)
-        print(f"\n{report.model_table(models)}")
+        report.print_models(models)
     if options.json:
         report.write_json(options.json, setting, blocks, models)
     if options.plot:

@@ -11,7 +11,7 @@ import sprat
 from sprat.cli.bench.layers import Timing, by_kernel
 from sprat.cli.bench.model import ModelTiming
 from sprat.cli.bench.setting import Setting
-from sprat.cli.table import format_table
+from sprat.cli.tables import print_table
 from sprat.formats.elements import dtype_name
 
 
@@ -26,21 +26,21 @@ def describe_run(setting: Setting) -> dict[str, object]:
     }
 
 
-def block_table(timings: list[Timing]) -> str:
+def print_block(timings: list[Timing]) -> None:
     """For one block: a row for each kernel, and a column for each number of tokens."""
     rows = by_kernel(timings)
     header = [f"{timings[0].block}, µs; tokens:", *(str(t.tokens) for t in rows[timings[0].kernel])]
     body = [[name, *(f"{t.microseconds:.1f}" for t in row)] for name, row in rows.items()]
-    return format_table([header, *body])
+    print_table(header, body)
 
 
-def model_table(timings: list[ModelTiming]) -> str:
+def print_models(timings: list[ModelTiming]) -> None:
     header = [f"{timings[0].model}, ms", *timings[0].milliseconds, "size (MB)"]
     body = [
         [t.kernel, *(f"{ms:.2f}" for ms in t.milliseconds.values()), f"{t.megabytes:.0f}"]
         for t in timings
     ]
-    return format_table([header, *body])
+    print_table(header, body)
 
 
 def write_json(

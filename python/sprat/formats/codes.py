@@ -1,4 +1,6 @@
-"""From a float weight to its portable form and back, in any format."""
+"""From a float weight to the tensors of its portable form and back, in any format."""
+
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -6,31 +8,22 @@ import torch.nn.functional as F
 from sprat.formats import sparsity
 from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.blocks import MxGrid, NvGrid
+from sprat.formats.checks import largest_size
 from sprat.formats.elements import Element
 from sprat.formats.floats import HalfGrid, NarrowFloatGrid
 from sprat.formats.grid import Grid, grouped, ungrouped
 from sprat.formats.integer import IntegerGrid
-from sprat.formats.stored import (
-    CHANNEL_SCALES,
-    CODES,
-    POSITIONS,
-    StoredWeight,
-    WeightSpec,
-    largest_size,
-)
+from sprat.formats.spec import CODES, POSITIONS, WeightSpec
 
 # Rows are rounded a slab at a time, so that the fp32 temporaries stay small.
 _SLAB_WEIGHTS = 1 << 22
 
 
-def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> StoredWeight:
-    """Rounds a finite [N, K] weight to the nearest codes, on its own device.
-
-    A sparse format keeps the largest two of every four.
-    """
-    stored = StoredWeight.empty(spec, weight.device)
+def nearest_codes(weight: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Tensor]:
+    """Of a finite [N, K] weight, on its device. A sparse format keeps the largest two of four."""
+    tensors = spec.empty_parts(weight.device)
     if weight.is_meta:
-        return stored
+        return tensors
     largest = largest_size(weight)
     slab = max(1, _SLAB_WEIGHTS // spec.in_features)
     for first in range(0, spec.out_features, slab):
@@ -39,8 +32,8 @@ def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> StoredWeight:
             kept = sparsity.top_two(sparsity.quads_of(rows).abs())
             rows = sparsity.scatter_kept(sparsity.gather_kept(rows, kept), kept, spec.in_features)
         grid = fit_grid(rows, spec, largest)
-        store_rows(stored, first, grid, ungrouped(grid.encode(grouped(rows, spec)), spec), kept)
-    return stored
+        store_rows(tensors, first, grid, ungrouped(grid.encode(grouped(rows, spec)), spec), kept)
+    return tensors
 
 
 def fit_grid(rows: torch.Tensor, spec: WeightSpec, largest: torch.Tensor) -> Grid:
@@ -48,21 +41,24 @@ def fit_grid(rows: torch.Tensor, spec: WeightSpec, largest: torch.Tensor) -> Gri
 
 
 def store_rows(
-    stored: StoredWeight, first: int, grid: Grid, codes: torch.Tensor, kept: torch.Tensor | None
+    tensors: dict[str, torch.Tensor],
+    first: int,
+    grid: Grid,
+    codes: torch.Tensor,
+    kept: torch.Tensor | None,
 ) -> None:
     """`codes` are dense, whatever is kept of them."""
     parts = {name: scales.flatten(1) for name, scales in grid.scales.items()}
     if kept is not None:
         codes, parts[POSITIONS] = sparsity.gather_kept(codes, kept), sparsity.pack_positions(kept)
     parts[CODES] = pack_bits(codes, grid.spec.scheme.element.bits)
-    for name, tensor in stored.tensors.items():
+    for name, tensor in tensors.items():
         tensor[first : first + len(codes)].flatten(1).copy_(parts[name])
 
 
-def unscaled_weight(stored: StoredWeight) -> torch.Tensor:
-    """The [N, K] weight before its channel scales, in fp32, which holds it exactly."""
-    spec = stored.spec
-    scales = {name: stored.tensors[name] for name in spec.parts()}
+def unscaled_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """The [N, K] weight before its channel scales and input order, in fp32, which is exact."""
+    scales = {name: tensors[name] for name in spec.parts()}
     codes = unpack_bits(scales.pop(CODES).flatten(1), spec.scheme.element.bits, spec.row_codes)
     positions = scales.pop(POSITIONS, None)
     grid = _grid_type(spec)(spec, {name: t.float().unsqueeze(-1) for name, t in scales.items()})
@@ -73,11 +69,6 @@ def unscaled_weight(stored: StoredWeight) -> torch.Tensor:
     values = grid.decode(groups).flatten(1)[:, : spec.row_codes]
     kept = sparsity.unpack_positions(positions, spec.row_codes // 2)
     return sparsity.scatter_kept(values, kept, spec.in_features)
-
-
-def dequantize_weight(stored: StoredWeight) -> torch.Tensor:
-    weight, scales = unscaled_weight(stored), stored.tensors.get(CHANNEL_SCALES)
-    return weight if scales is None else weight.mul_(scales)
 
 
 def _grid_type(spec: WeightSpec) -> type[Grid]:

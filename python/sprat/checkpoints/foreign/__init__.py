@@ -1,1 +1,0 @@
-"""Readers of the checkpoints that other tools write."""

@@ -1,0 +1,64 @@
+"""Plugs sprat into transformers, on import. Models without sprat's layers behave as before."""
+
+import copy
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from transformers import modeling_utils
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+
+from sprat.checkpoints.opening import take_settings
+from sprat.checkpoints.publishing import publishing
+from sprat.checkpoints.schemes.manifest import METHOD
+from sprat.integrations.config import SpratConfig
+from sprat.integrations.quantizer import SpratQuantizer
+from sprat.integrations.save import earlier_save, write
+from sprat.nn import shares
+from sprat.nn.linear import Linear
+
+_Model, _get_hf_quantizer = modeling_utils.PreTrainedModel, modeling_utils.get_hf_quantizer
+_save_pretrained, _num_parameters = _Model.save_pretrained, _Model.num_parameters
+
+
+def get_hf_quantizer(config: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers would follow the checkpoint's method, and refuse the user's SpratConfig."""
+    if not isinstance(request, SpratConfig):
+        return _get_hf_quantizer(config, request, *args, **kwargs)
+    settings = take_settings(vars(config), vars(config.get_text_config(decoder=True)))
+    quantizer, *rest = _get_hf_quantizer(config, request, *args, **kwargs)
+    quantizer.settings = settings
+    return quantizer, *rest
+
+
+@functools.wraps(_save_pretrained)
+def save_pretrained(
+    self: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **how: Any
+) -> Any:
+    shares.refuse_saving(self)
+    has_adapter = getattr(self, "_hf_peft_config_loaded", False)  # Then only that is saved.
+    if has_adapter or not any(isinstance(module, Linear) for module in self.modules()):
+        if isinstance(getattr(self.config, "quantization_config", None), SpratConfig):
+            self = copy.copy(self)  # A float model may have a quantized one's config.
+            self.config = copy.copy(self.config)
+            del self.config.quantization_config
+        return _save_pretrained(self, save_directory, is_main_process, *args, **how)
+    if is_main_process and not (dist.is_initialized() and dist.get_rank()):
+        folder = Path(save_directory)
+        outdated = (lambda _: []) if how.get("variant") else earlier_save
+        with publishing(folder, outdated) as staging:
+            write(self, staging, *args, **{"repo_id": folder.name} | how)
+
+
+@functools.wraps(_num_parameters)
+def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
+    frozen = sum(m.in_features * m.out_features for m in self.modules() if isinstance(m, Linear))
+    return _num_parameters(self, only_trainable, *args, **kwargs) + frozen * (not only_trainable)
+
+
+register_quantization_config(METHOD)(SpratConfig)
+register_quantizer(METHOD)(SpratQuantizer)
+# transformers has no hooks for these. A layer can be swapped in without its model's knowing.
+modeling_utils.get_hf_quantizer = get_hf_quantizer
+_Model.save_pretrained, _Model.num_parameters = save_pretrained, num_parameters

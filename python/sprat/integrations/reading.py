@@ -1,0 +1,158 @@
+"""Decodes a checkpoint's quantized layers while `from_pretrained` reads the rest of it."""
+
+import copy
+import ctypes
+import re
+import warnings
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from sprat.checkpoints.opening import Checkpoint, SavedTensor
+from sprat.checkpoints.schemes.base import FLOATS, SavedLayer
+from sprat.checkpoints.schemes.methods import scheme_of
+from sprat.nn import choice, swap
+from sprat.nn.float_layers import is_replaceable, is_transposed
+from sprat.nn.scaled_activation import ScaledActivation
+
+# glibc would keep the holes that temporaries leave between the weights.
+release_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
+
+class _Source(NamedTuple):
+    name: str  # Of a quantized module, in the checkpoint.
+    parts: dict[str, SavedTensor]
+    shape: tuple[int, int]
+    rows: dict[str, Any]  # Those of its outputs that each of the model's layers holds now.
+
+
+class Reading(WeightConverter):  # type: ignore[misc]
+    """One of transformers' converters. It leaves each layer a stand-in for its weight."""
+
+    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+        super().__init__("sprat", "sprat", [self])
+        self._model, self._checkpoint = model, checkpoint
+        self._scheme: Any = checkpoint.settings and scheme_of(checkpoint.settings)
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._written, self._told = set(choice.written_layers(model)), set[str]()
+        self._sources: dict[str, _Source] = {}  # By the first weight that each fills.
+        self._first_weights: dict[str, str] = {}  # Of each key, as the renamings leave it.
+        self._reads: dict[str, list[Any]] = {}
+        self.bytes_a_weight: dict[str, float] = {}
+        self.done: dict[str, Any] = {}
+
+    def plan(self, conversions: list[Any]) -> list[Any]:
+        """Finds each quantized module by the model's own conversions, and joins them."""
+        model, listed = self._model, self._scheme.layers if self._scheme else None
+        saved: dict[str, dict[str, SavedTensor]] = {name: {} for name in listed or ()}
+        for key, tensor in self._checkpoint.tensors.items():
+            saved.setdefault(key.rpartition(".")[0], {})[key.rpartition(".")[2]] = tensor
+        if listed is not None and saved.keys() <= self._modules.keys():
+            conversions = []  # sprat saved it in today's names and layouts.
+        self._renamings = [copy.deepcopy(c) for c in conversions if isinstance(c, WeightRenaming)]
+        self._converters = [copy.deepcopy(c) for c in conversions if isinstance(c, WeightConverter)]
+        activations = {f"{n}.scales": n for n, m in self._modules.items() if not [*m.parameters()]}
+        self._known = activations | model.state_dict()
+        for name, parts in saved.items():
+            if self._scheme and self._scheme.is_quantized(name, parts):
+                self._add_source(name, parts)
+            elif "weight" in parts and parts["weight"].get_dtype().startswith(("F8", "I", "U")):
+                raise ValueError(f"{name}.weight holds codes, but the checkpoint lacks its scales")
+            elif "scales" in parts and (act := activations.get(self._rename(f"{name}.scales")[0])):
+                scales = torch.empty(parts["scales"].get_shape(), dtype=model.dtype, device="meta")
+                model.set_submodule(act, ScaledActivation(self._modules[act], scales))
+        if self._scheme and listed is None and not self._sources:
+            raise ValueError("it has quantization settings, but no quantized layer")
+        filled = {self._modules[name] for source in self._sources.values() for name in source.rows}
+        swap.untie(model, set(filter(is_replaceable, filled)))
+        # With a quantized head, the first release denied all of a model's ties in its config.
+        is_untied = listed and model.get_output_embeddings() in filled
+        self._aliases = swap.declared_ties(model) if is_untied else {}
+        for alias, first in self._checkpoint.aliases.items():
+            self._aliases[self._rename(alias)[0]] = self._rename(first)[0]
+        return [self, *conversions]
+
+    def _rename(self, key: str) -> tuple[str, Any]:
+        where = (self._model.base_model_prefix, self._known)
+        name, pattern = rename_source_key(key, self._renamings, self._converters, *where)
+        if name not in self._known:
+            name, pattern = rename_source_key(key, [], [], *where)
+        return name, next((c for c in self._converters if pattern in c.source_patterns), None)
+
+    def _add_source(self, name: str, parts: dict[str, SavedTensor]) -> None:
+        key, converter = self._rename(f"{name}.weight")
+        first = self._modules.get(key.removesuffix(".weight"))
+        if first is None and re.search(r"experts\.\d+\.", name):
+            raise ValueError(f"sprat has no kernel for quantized experts, such as {name}")
+        if key not in self._known and parts:  # transformers reports its tensors as unexpected.
+            return
+        if first is None or not parts or self._known[key].dim() != 2:
+            raise ValueError(f"layer {name} is quantized, but has no tensors or is no linear layer")
+        patterns = converter.target_patterns if converter else [""]
+        keys = [key.replace(patterns[0], pattern) for pattern in patterns]
+        shapes = [self._known[k].shape[:: -1 if is_transposed(first) else 1] for k in keys]
+        n, k = sum(shape[0] for shape in shapes), shapes[0][1]
+        rows: dict[str, Any] = {key.removesuffix(".weight"): slice(None)}
+        if converter := copy.deepcopy(converter):  # The rows' numbers show where it sends each.
+            converter.add_tensor(
+                key, name, converter.source_patterns[0], torch.arange(n)[:, None].clone
+            )
+            is_split = len(converter.source_patterns) == 1
+            sent = converter.convert(key, self._model, self._model.config) if is_split else {}
+            if [sent[key].shape for key in keys if key in sent] != [(s[0], 1) for s in shapes]:
+                raise ValueError(f"transformers rearranges {name}, as its codes cannot be")
+            rows = {key.removesuffix(".weight"): sent[key].flatten() for key in keys}
+        theirs = first.state_dict().keys() - {"weight"}  # Such as the bias.
+        parts = {part: tensor for part, tensor in parts.items() if part not in theirs}
+        self._sources[key] = _Source(name, parts, (n, k), rows)
+        for part in parts:
+            self._first_weights[rename_source_key(f"{name}.{part}", self._renamings, [])[0]] = key
+        size = sum(tensor.size_in_bytes for tensor in parts.values())
+        self.bytes_a_weight |= dict.fromkeys(keys, size / max(n * k, 1))
+
+    def rename_source_key(self, key: str) -> tuple[str, str | None]:
+        return (self._first_weights[key], "sprat") if key in self._first_weights else (key, None)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # transformers asks for a copy for each tensor.
+
+    def add_tensor(self, first: str, key: str, pattern: str, read: Any) -> None:
+        size = self._checkpoint.tensors[key].size_in_bytes
+        self._reads.setdefault(first, []).append((size, key, read))
+
+    def convert(self, first: str, **_: Any) -> dict[str, torch.Tensor]:
+        # transformers reads the least of the layer's tensors, which shows its device and dtype.
+        source, like = self._sources[first], min(self._reads.pop(first))[2]()
+        tensors = {part: tensor[...] for part, tensor in source.parts.items()}
+        kinds = [kind.__name__ for kind in type(self._modules[min(source.rows)]).__mro__]
+        saved = SavedLayer(tensors, source.shape, [source.name, *source.rows], kinds)
+        bias = saved.take("bias", FLOATS, source.shape[:1]) if "bias" in tensors else None
+        with torch.device("cpu"):
+            decoded = self._scheme.decode(saved)
+        results, caveats = {}, set(decoded.caveats)
+        for name, rows in source.rows.items():
+            layer, weight = self._modules[name], decoded.weight.select_outputs(rows).to(like.device)
+            if decoded.in_float or not is_replaceable(layer) or layer in self._written:
+                caveats.add(f"some {kinds[0]} weights are dequantized, for want of a kernel")
+                values = weight.dequantize(like.dtype)
+                results[f"{name}.weight"] = values.T if is_transposed(layer) else values
+            else:
+                self.done[name] = weight, decoded.activation
+                results[f"{name}.weight"] = like.new_empty(()).expand(layer.weight.shape)
+            if bias is not None and bias.any():  # AutoGPTQ gave every layer one.
+                layer.bias = results[f"{name}.bias"] = nn.Parameter(bias[rows].to(like))
+        for caveat in sorted(caveats - self._told):
+            warnings.warn(f"sprat: in this checkpoint, {caveat}", stacklevel=1)
+        self._told |= caveats
+        release_freed_memory(0)
+        return results
+
+    def settle(self, missing: set[str]) -> None:
+        """Ties what the checkpoint has under another name."""
+        for alias in sorted(missing & self._aliases.keys()):
+            if (first := self._aliases[alias]) in self._known and first not in missing:
+                owner, _, name = alias.rpartition(".")
+                setattr(self._modules[owner], name, self._model.get_parameter_or_buffer(first))
+                missing.discard(alias)

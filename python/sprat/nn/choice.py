@@ -1,0 +1,119 @@
+"""Which of a model's linear layers are quantized."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from sprat.nn.float_layers import is_replaceable
+
+_HEAD = re.compile(r"(\w+_)?(heads?|classifier|score)|qa_outputs")
+_ROUTER = re.compile(r"(\w+_)?(gate|gating|router)")
+# RWKV rescales these weights in place whenever it changes mode.
+_WRITTEN_TO = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
+
+
+def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str, list[str]]:
+    """All the names of each layer, by its first. A shared layer has several, and stays shared."""
+    patterns = [skip] if isinstance(skip, str) else list(skip or [])
+    names = names_of_modules(model)
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not any(matches(n, pattern) for n in names.values()):
+            raise ValueError(f"skip names {pattern!r}, which is not in the model")
+    kept = [*_adapters(model), *written_layers(model)]
+    if skip is None or patterns:
+        kept += [*heads(model), *_routers(model), *_fp32_layers(model)]
+        # Mamba multiplies by this weight itself, so it would be dequantized at every step.
+        kept += [child for _, name, child in _children(model) if name == "dt_proj"]
+    in_float = {layer for module in kept for layer in module.modules()}
+    chosen = [
+        its_names
+        for module, its_names in names.items()
+        if is_replaceable(module) and module not in in_float
+        if not any(matches(its_names, pattern) for pattern in patterns)
+    ]
+    if not chosen:
+        raise ValueError("the model has no float linear layer left to quantize")
+    return {its_names[0]: its_names for its_names in chosen}
+
+
+def names_of_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        names.setdefault(module, []).append(name)
+    return names
+
+
+def matches(names: Iterable[str], pattern: str) -> bool:
+    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix") and hasattr(module, "all_tied_weights_keys")
+
+
+def written_layers(model: nn.Module) -> list[nn.Module]:
+    """Those whose weights the model's own code changes."""
+    owners = (module for module in model.modules() if type(module).__name__ in _WRITTEN_TO)
+    return [owner.get_submodule(_WRITTEN_TO[type(owner).__name__]) for owner in owners]
+
+
+def warn_of_float_experts(model: nn.Module) -> None:
+    """transformers holds all of a layer's experts as one tensor, which is no linear layer."""
+    stacks = {name: p for name, p in model.named_parameters() if p.dim() == 3 and "expert" in name}
+    if stacks:
+        kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in stacks})
+        share = sum(p.numel() for p in stacks.values()) / sum(p.numel() for p in model.parameters())
+        warnings.warn(
+            f"sprat: the experts are not linear layers, so {' and '.join(kinds)} are left in "
+            f"float: {share:.0%} of the float weights",
+            stacklevel=3,
+        )
+
+
+def _children(model: nn.Module) -> Iterator[tuple[Any, str, nn.Module]]:
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            yield parent, name, child
+
+
+def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+    for parent, name, child in _children(model):
+        # Each of PEFT's wrappers lists the children that it trains.
+        trained = (*getattr(type(parent), "adapter_layer_names", ()), "prompt_encoder")
+        if name in trained or name.startswith("lora_"):
+            yield child
+
+
+def heads(model: nn.Module) -> Iterator[nn.Module]:
+    """A task's head is whatever a transformers model has beside its base model."""
+    for parent, name, child in _children(model):
+        is_head = name == "lm_head"
+        if is_transformers_model(parent) and not any(map(is_transformers_model, child.modules())):
+            is_head = bool(_HEAD.fullmatch(name)) or parent.base_model not in (parent, child)
+        if is_head:
+            yield child
+    owner: Any
+    for owner in filter(is_transformers_model, model.modules()):
+        if isinstance(head := owner.get_output_embeddings(), nn.Module):
+            yield head
+
+
+def _routers(model: nn.Module) -> Iterator[nn.Module]:
+    for parent, name, child in _children(model):
+        is_gate = _ROUTER.fullmatch(name) and any("expert" in other for other in parent._modules)
+        if is_gate or name == "router" or type(child).__name__.endswith(("Router", "Gating")):
+            yield child
+
+
+def _fp32_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Those that transformers keeps in fp32 in a 16-bit model. No GPU kernel takes fp32 inputs."""
+    owner: Any
+    for owner in filter(is_transformers_model, model.modules()):
+        plan = owner._get_dtype_plan(next(owner.parameters(), nn.Parameter()).dtype)
+        for name, module in owner.named_modules() if plan else ():
+            if any(matches([f"{name}.weight"], pattern) for pattern in plan):
+                yield module

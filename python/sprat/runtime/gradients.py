@@ -1,0 +1,48 @@
+"""Gradients for a layer's input and bias. The weight is frozen, and rounding is ignored."""
+
+from typing import Any
+
+import torch
+
+from sprat.formats.activations import ACTIVATIONS, activation_number, through_activation
+from sprat.runtime import native
+from sprat.runtime.operators import dequantize, routed_linear
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
+    """`inputs` are those of `routed_linear`."""
+    x, ctx.packed, bias, ctx.home, ctx.fields, ctx.activation, _, _, ctx.forced = inputs
+    if ctx.activation:
+        ctx.save_for_backward(x, bias)
+
+
+def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    if activation := list(ACTIVATIONS)[ctx.activation]:
+        x, bias = ctx.saved_tensors
+        settings = (ctx.home, ctx.fields, activation_number(None), None, 0, ctx.forced)
+        grad = through_activation(activation, routed_linear(x, ctx.packed, bias, *settings), grad)
+    for_x, _, for_bias = ctx.needs_input_grad[:3]
+    return (
+        grad @ dequantize(ctx.packed, ctx.home, ctx.fields, grad.dtype) if for_x else None,
+        None,
+        grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
+        *[None] * 6,
+    )
+
+
+torch.library.register_autograd(routed_linear, _gradients, setup_context=_remember)
+
+
+class WithGradients(torch.autograd.Function):
+    """For a direct call of a kernel. A formula on its operator would slow every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        """As `routed_linear`, for a home that can run the call."""
+        _remember(ctx, inputs)
+        y: torch.Tensor = native.call(torch.ops.sprat.linear.default, *inputs[:-1])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return _gradients(ctx, grad)
