@@ -1,4 +1,3 @@
-
 import pytest
 import safetensors.torch
 import torch
@@ -6,7 +5,11 @@ import transformers
 
 import sprat
 from checkpoint_edits import cut, edit_config, edit_tensors, set_config, set_quantization
+from sprat.checkpoints.folders import read_json
+from sprat.checkpoints.schemes.manifest import CONFIG_KEY, FORMAT_VERSION
 from support import TESTS, logits_of, options_of, relative_error, tiny_gpt2, tiny_llama
+
+FIXTURES = TESTS / "models" / "fixtures"
 
 
 def mixed(model):
@@ -80,17 +83,25 @@ def test_saved_on_one_device_and_loaded_on_another(saved, gpu):
     )
 
 
-def test_format_version_1_still_opens():
-    folder = TESTS / "models" / "fixtures" / "version-1"
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("version-*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("loader", ["sprat.load", "from_pretrained"])
+def test_what_each_release_saved_still_opens(loader, folder):
     expected = safetensors.torch.load_file(folder / "expected.safetensors")
     x, logits = expected.pop("x"), expected.pop("logits")
     model = sprat.load(folder, dtype=torch.float32)
+    if loader == "from_pretrained":
+        model = type(model).from_pretrained(folder, dtype=torch.float32)
     layers = {name: model.get_submodule(name) for name in expected}
-    assert len({layer._spec.scheme.format for layer in layers.values()}) == 17
     outputs = {name: layer(x[:, : layer.in_features]) for name, layer in layers.items()}
     torch.testing.assert_close(outputs, expected)
     # Another processor's attention may tip a few inputs to the next code.
     assert relative_error(logits_of(model), logits) < 0.01
+
+
+def test_every_version_and_format_has_a_fixture():
+    manifests = [read_json(path)[CONFIG_KEY] for path in FIXTURES.glob("version-*/config.json")]
+    assert {m["format_version"] for m in manifests} == {*range(1, FORMAT_VERSION + 1)}
+    assert {s["format"] for m in manifests for s in m["schemes"]} == {*sprat.formats()}
 
 
 def test_a_loaded_model_does_not_depend_on_its_files(saved):

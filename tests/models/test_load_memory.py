@@ -70,9 +70,9 @@ def test_loading_takes_little_more_memory_than_the_checkpoint(loader, writer, bl
 
 def test_ten_times_the_blocks_take_about_ten_times_as_long(tmp_path):
     seconds = {}
-    for blocks in (20, 200):
+    for blocks in (15, 150):
         sprat.save(sprat.quantize(tiny_llama(num_hidden_layers=blocks), "fp8"), tmp_path)
         timer = timeit.Timer(lambda: sprat.load(tmp_path), timer=time.process_time)
         seconds[blocks] = min(timer.repeat(repeat=2, number=1))
     print(seconds)
-    assert seconds[200] < 15 * seconds[20]
+    assert seconds[150] < 15 * seconds[15]

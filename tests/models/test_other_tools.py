@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import socket
 
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import sprat
 from checkpoint_edits import (
@@ -84,8 +86,6 @@ def test_kernels_give_the_logits(name, device, request, monkeypatch):
 
 @pytest.mark.parametrize("name", ["gptq-v1-desc-act", "ct-mixed", "ct-sparse-fp8"])
 def test_they_can_be_saved_as_sprats_own(name, tmp_path):
-    import transformers
-
     model = sprat.load(FIXTURES / name)
     sprat.save(model, tmp_path)
     assert_same_weights(sprat.load(tmp_path), model)
@@ -158,6 +158,7 @@ SPELLINGS = {
     "desc_act denied": ("gptq-v1-desc-act", set_quantization(desc_act=False)),
     "tensors of old writers": ("gptq-signed", edit_tensors(add_relics)),
     "saved without its head": ("awq", edit_tensors(drop_prefix)),
+    "unknown settings that are off": ("awq", set_quantization(rotation=None, new_trick=False)),
     "fp32 scales": ("awq", edit_tensors(widen_scales)),
 }
 
@@ -201,6 +202,13 @@ REFUSALS = {
         set_quantization(checkpoint_format="bitblas"),
     ),
     "sets is_marlin_format": ("gptq-signed", set_quantization(is_marlin_format=True)),
+    "sets rotation, which": ("gptq-signed", set_quantization(rotation="hadamard")),
+    "sets meta.rotation": ("gptq-signed", set_quantization(meta={"rotation": "random"})),
+    "sets new_trick": ("awq", set_quantization(new_trick={"on": True})),
+    "sets smoothing": ("ct-w8a8", edit_group("weights", smoothing=0.5)),
+    "act_bits '8'": ("gptq-signed", set_quantization(act_bits=8)),
+    f"lacks tensor {DOWN}.g_idx": ("gptq-v1-desc-act", drop("g_idx")),
+    f"lacks tensor {DOWN}.weight_g_idx": ("ct-actorder", drop("weight_g_idx")),
     "pack_dtype 'int16'": ("gptq-signed", set_quantization(pack_dtype="int16")),
     "bits '3', only 4, 8": ("gptq-signed", set_quantization(bits=3)),
     "bits must be a whole number; got '4'": ("awq", set_quantization(bits="4")),
@@ -282,8 +290,39 @@ def test_running_otherwise_than_the_config_says_is_reported(name, edit, words, c
         assert_same_weights(sprat.load(folder), sprat.load(FIXTURES / name))
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_from_pretrained_opens_them_when_asked(name):
+    kind, request = transformers.AutoModelForCausalLM, sprat.SpratConfig()
+    model = kind.from_pretrained(FIXTURES / name, quantization_config=request)
+    assert_same_weights(model, sprat.load(FIXTURES / name))
+
+
+def drop_input_settings(config):
+    for group in config["quantization_config"]["config_groups"].values():
+        group["input_activations"] = None
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("ct-fp8-channel", edit_config(drop_input_settings)),
+        ("ct-sparse-fp8", edit_config(drop_input_settings)),
+        ("ct-w8a8", edit_group("input_activations", symmetric=False)),
+        ("ct-w8a8", edit_group("input_activations", strategy="group", group_size=32)),
+    ],
+)
+def test_inputs_are_never_rounded_more_coarsely_than_the_config_says(name, edit, copy_of):
+    folder = copy_of(name)
+    edit(folder)
+    with pytest.warns(UserWarning, match="are dequantized|run with 16-bit ones"):
+        model = sprat.load(folder, dtype=torch.float32)
+    assert not any(layer._spec.scheme.input_element for layer in layers_of(model).values())
+    assert error_of(model, name) < BF16_ERROR
+
+
 @pytest.mark.subprocess
-def test_a_hub_name_opens_from_the_cache_with_no_network(tmp_path):
+@pytest.mark.parametrize("told", ["1", "0"], ids=["told so", "not told"])
+def test_a_hub_name_opens_from_the_cache_with_no_network(told, tmp_path):
     repository, commit = tmp_path / "models--tiny--llama", "0" * 40
     shutil.copytree(FIXTURES / "awq", repository / "snapshots" / commit)
     (repository / "refs").mkdir()
@@ -291,6 +330,9 @@ def test_a_hub_name_opens_from_the_cache_with_no_network(tmp_path):
     program = (
         "import sprat; print(sprat.load('tiny/llama', revision='4bit')); sprat.load('no/such')"
     )
-    result = run_python("-c", program, check=False, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    with socket.socket() as deaf:  # Bound and not listening, so it refuses connections.
+        deaf.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_OFFLINE": told}
+        result = run_python("-c", program, check=False, HF_HUB_CACHE=str(tmp_path), **hub)
     assert "format=w4a16" in result.stdout
     assert "no folder no/such, here or on the Hub" in result.stderr

@@ -1,11 +1,18 @@
+import os
+import re
+import shutil
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 import transformers
 
 import sprat
+from checkpoint_edits import cut, edit_tensors
+from interruptions import contents, left_by_kills, room_for
 from sprat.cli.main import main
 from support import TESTS, tiny_llama
+from tiny_models import tiny_model
 
 
 @pytest.fixture
@@ -16,10 +23,6 @@ def floats(tmp_path):
 
 def quantize(*arguments):
     return main(["quantize", *map(str, arguments), "--device=cpu"])
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_calibrated_model_is_saved_with_its_tokenizer_and_a_report(
@@ -76,3 +79,90 @@ def test_a_refusal_leaves_nothing_behind(floats, arguments, words, monkeypatch, 
     assert quantize(*arguments) == 1
     assert words in capsys.readouterr().err
     assert list(floats.parent.iterdir()) == [floats] and contents(floats) == before
+
+
+def add(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, newline="")
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (edit_tensors(lambda t: t.pop("model.norm.weight")), "lacks tensor model.norm.weight"),
+        (edit_tensors(lambda t: t.pop("lm_head.weight")), "lacks tensor lm_head.weight"),
+        (edit_tensors(lambda t: t.update(value=torch.ones(1))), "unexpected tensor value"),
+        (cut("model.safetensors"), "model.safetensors is damaged"),
+        (cut("generation_config.json"), "generation_config.json is not valid JSON"),
+        (lambda folder: add(folder, {"tokenizer.json": "{"}), "tokenizer in .* cannot be loaded"),
+    ],
+)
+def test_a_damaged_source_is_refused_by_name(edit, words, floats, tmp_path, capsys):
+    edit(floats)
+    assert quantize(floats, tmp_path / "out") == 1
+    assert re.search(words, capsys.readouterr().err) and not (tmp_path / "out").exists()
+
+
+def test_tensors_are_dropped_only_by_name(floats, tmp_path):
+    edit_tensors(lambda tensors: tensors.update({"draft.fc.weight": torch.ones(1)}))(floats)
+    assert quantize(floats, tmp_path / "out", "--drop=drafts") == 1
+    assert quantize(floats, tmp_path / "out", "--drop=draft") == 0
+
+
+OTHER_FILES = {
+    "LICENSE": "Free\r\n",
+    "preprocessor_config.json": "\ufeff{}",
+    "1_Pooling/config.json": "{}",
+    "modeling_tiny.py": "raise SystemExit",
+    "chat_template.jinja": "{{ messages }}",
+}
+
+
+def test_other_files_come_with_a_model_and_leave_with_it(floats, tmp_path):
+    plain, out = shutil.copytree(floats, tmp_path / "plain"), tmp_path / "parent" / "out"
+    add(floats, OTHER_FILES | {"pytorch_model.bin": "the same weights", ".git/HEAD": "main"})
+    assert quantize(floats, out) == 0
+    before, source = contents(out), contents(floats)
+    assert before.keys() == {*OTHER_FILES, *contents(plain)}
+    assert all(before[name] == source[name] for name in (*OTHER_FILES, "generation_config.json"))
+
+    add(out, {"notes.txt": "mine"})
+    before = contents(out)
+    copies = left_by_kills(lambda: quantize(plain, out, "--overwrite"), out, tmp_path / "kills")
+    assert sorted(os.listdir(out)) == sorted([*contents(plain), "notes.txt"])
+    assert len(copies) > 20 and all(contents(copy) in (before, contents(out)) for copy in copies)
+
+
+def test_a_full_disk_is_told_in_a_line(floats, tmp_path, capsys):
+    add(floats, {"merges.txt": "a b\n" * 100_000})
+    with room_for(200_000):
+        assert quantize(floats, tmp_path / "out") == 1
+    assert "too large" in capsys.readouterr().err and os.listdir(tmp_path) == ["floats"]
+
+
+def test_a_source_whose_files_are_links_into_out_is_safe(floats, tmp_path, capsys):
+    before = contents(floats)
+    links = shutil.copytree(floats, tmp_path / "links", copy_function=os.symlink)
+    assert quantize(links, floats, "--overwrite") == 1
+    assert "is a link into" in capsys.readouterr().err and contents(floats) == before
+
+
+def test_eos_ids_survive_a_byte_order_mark(floats, tmp_path):
+    add(floats, {"generation_config.json": '\ufeff{"eos_token_id": [2, 9]}'})
+    assert quantize(floats, tmp_path / "out") == 0
+    for load in (sprat.load, transformers.AutoModelForCausalLM.from_pretrained):
+        assert load(tmp_path / "out").generation_config.eos_token_id == [2, 9]
+
+
+@pytest.mark.filterwarnings("ignore:sprat. the experts are not linear layers")
+@pytest.mark.parametrize(("task", "kind"), [("seq2seq", "t5"), ("causal", "granitemoe")])
+def test_other_kinds_of_model_are_calibrated(task, kind, real_model_folder, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model_folder)
+    model = tiny_model(task, kind, vocab_size=len(tokenizer), decoder_start_token_id=0)
+    model.save_pretrained(tmp_path / "in")
+    tokenizer.save_pretrained(tmp_path / "in")
+    add(tmp_path, {"text.txt": topics["assignment"]})
+    options = ["--calibration", tmp_path / "text.txt", "--no-perplexity", "--format=w4a16-2:4"]
+    assert quantize(tmp_path / "in", tmp_path / "out", *options) == 0
+    assert "format=w4a16-2:4" in str(sprat.load(tmp_path / "out"))

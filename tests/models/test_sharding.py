@@ -4,6 +4,7 @@ import torch
 import sprat
 from sprat.nn.plans import check_degree, splits_of
 from support import TESTS, run_distributed, tiny_llama
+from tiny_models import tiny_model
 
 
 @pytest.mark.subprocess
@@ -34,6 +35,11 @@ def test_bad_plans_are_refused(plan, words):
     model.model.layers[0].self_attn.sinks = torch.nn.Parameter(torch.zeros(4))
     with pytest.raises(ValueError, match=words):
         splits_of(model, plan)
+
+
+def test_a_model_that_counts_its_own_heads_is_refused():
+    with pytest.raises(ValueError, match="self_attn: its code takes num_heads"):
+        splits_of(tiny_model("causal", "stablelm"), None)
 
 
 def test_only_a_mesh_is_taken():

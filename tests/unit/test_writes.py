@@ -43,10 +43,16 @@ def test_the_weight_refuses_every_write(write, mode):
     assert torch.equal(layer.dequantize(), before)
 
 
-def test_copies_of_the_weight_are_the_users_own():
-    weight = layer_of().weight
-    for result in (weight.clone(), weight[:8].clone(), weight.T + 0, weight.T.half()):
-        assert type(result) is torch.Tensor and not result.zero_().any()
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_weight_can_be_read_and_its_copies_are_the_users_own(mode):
+    layer, x = layer_of(), torch.randn(3, 64)
+    outside = layer.weight
+    with mode():
+        for weight in (outside, layer.weight):
+            torch.testing.assert_close(nn.functional.linear(x, weight, layer.bias), layer(x))
+            assert (weight.numpy()[3] == weight.data[3].numpy()).all()
+            for result in (weight.clone(), weight[:8].clone(), weight.T + 0, weight.T.half()):
+                assert type(result) is torch.Tensor and not result.zero_().any()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

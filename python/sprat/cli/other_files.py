@@ -53,9 +53,9 @@ def copy_files(source: Path, names: Iterable[Path], folder: Path) -> None:
 def files_of_earlier_model(out: Path) -> list[Path]:
     """Any others are the user's own, and stay."""
     try:
-        manifest = read_json(out / CONFIG_FILE).get(CONFIG_KEY)
+        manifest = read_json(out / CONFIG_FILE).get(CONFIG_KEY, {})
     except (FileNotFoundError, ValueError):
-        manifest = None
+        manifest = {}
     copied = manifest.get(COPIED_KEY) if is_manifest(manifest) else None
     return [
         out / name

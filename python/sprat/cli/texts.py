@@ -19,7 +19,7 @@ def read_samples(path: Path) -> list[str | Chat]:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
     if path.suffix.lower() not in _JSON_SUFFIXES and not _STARTS_AS_JSON.match(text):
         return [text]
-    samples, at, decoder = [], 0, json.JSONDecoder()
+    samples, at, decoder = list[str | Chat](), 0, json.JSONDecoder()
     while start := re.compile(r"\S").search(text, at):
         try:
             value, at = decoder.raw_decode(text, start.start())

@@ -26,5 +26,8 @@ def through_activation(name: str, y: torch.Tensor, grad: torch.Tensor) -> torch.
     """The gradient of an activation's input `y`, from that of its output."""
     if name in ("relu", "relu2"):
         return grad * (y > 0 if name == "relu" else 2 * y.relu())
+    if name == "silu" and torch.is_grad_enabled():  # silu_backward has no derivative of its own.
+        gate = y.sigmoid()
+        return grad * gate * (1 + y * (1 - gate))
     backward = torch.ops.aten.gelu_backward if name == "gelu" else torch.ops.aten.silu_backward
     return backward(grad, y)  # type: ignore[no-any-return]

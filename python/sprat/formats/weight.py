@@ -178,7 +178,7 @@ def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> QuantizedWeight:
 def _first_of_alike(weights: Sequence[QuantizedWeight], verb: str) -> QuantizedWeight:
     if not weights or not all(isinstance(weight, QuantizedWeight) for weight in weights):
         raise ValueError(f"only one or more QuantizedWeights can be {verb}")
-    traits = {
+    traits: dict[str, list[Any]] = {
         "format": [str(w.spec.scheme) for w in weights],
         "type of scale": [w.spec.scale_dtype for w in weights],
         "number of inputs": [w.spec.in_features for w in weights],

@@ -49,7 +49,7 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return (config, unused) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy(self._manifest or vars(self))
+        return copy.deepcopy(self._manifest or dict(vars(self)))
 
     def _options(self) -> dict[str, Any]:
         names = ("group_size", "zero_point", "element", "input_element")

@@ -14,7 +14,7 @@ from sprat.checkpoints.schemes.manifest import CONFIG_KEY
 from sprat.integrations import completeness
 from sprat.integrations.config import SpratConfig
 from sprat.integrations.quantizing import Quantizing
-from sprat.integrations.reading import Reading, release_freed_memory
+from sprat.integrations.reading import Reading, release_temporaries
 from sprat.integrations.save import describe
 from sprat.nn import choice, swap
 
@@ -99,7 +99,7 @@ class SpratQuantizer(HfQuantizer):  # type: ignore[misc]
         for names in choice.names_of_modules(model).values():
             if found := [done.pop(name) for name in names if name in done]:
                 swap.replace(model, names, *found.pop())
-                release_freed_memory(0)
+                release_temporaries(model.get_submodule(names[0]).weight.numel())
         # Mamba rounds otherwise under this flag of transformers. Only flash attention needs it.
         for part in filter(choice.is_transformers_model, model.modules()):
             if "flash" not in str(part.config._attn_implementation):

@@ -17,8 +17,13 @@ from sprat.nn import choice, swap
 from sprat.nn.float_layers import is_replaceable, is_transposed
 from sprat.nn.scaled_activation import ScaledActivation
 
-# glibc would keep the holes that temporaries leave between the weights.
-release_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+
+def release_temporaries(weights: int) -> None:
+    """glibc would keep the holes that they leave between a large layer's tensors."""
+    if _malloc_trim and weights >= 1 << 16:
+        _malloc_trim(0)
 
 
 class _Source(NamedTuple):
@@ -146,7 +151,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
         for caveat in sorted(caveats - self._told):
             warnings.warn(f"sprat: in this checkpoint, {caveat}", stacklevel=1)
         self._told |= caveats
-        release_freed_memory(0)
+        release_temporaries(source.shape[0] * source.shape[1])
         return results
 
     def settle(self, missing: set[str]) -> None:

@@ -59,7 +59,7 @@ def describe(model: Any) -> dict[str, Any]:
     is_scaled = any(isinstance(module, ScaledActivation) for module in model.modules())
     layers = {name: layer._options() for name, layer in _modules_of(model, Linear).items()}
     manifest, kind = manifest_of(layers, version=2 if is_scaled else 1), type(model)
-    base = next(base for base in kind.__mro__ if base.__module__.startswith("transformers."))
+    base: Any = next(base for base in kind.__mro__ if base.__module__.startswith("transformers."))
     is_alike = base is not kind and base.forward is kind.forward
     return manifest | ({"base_architecture": base.__name__} if is_alike else {})
 

@@ -55,7 +55,8 @@ class WatchedTensor(torch.Tensor):
                     tensor.on_write()
 
             def watch_if_view(new: torch.Tensor) -> torch.Tensor:
-                bases = (tensor for tensor in watched if torch._C._is_alias_of(new, tensor))
+                is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+                bases = (tensor for tensor in watched if is_alias(new, tensor))
                 base = None if isinstance(new, cls) else next(bases, None)
                 return new if base is None else cls.over(new, base.on_write)
 

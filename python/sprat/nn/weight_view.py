@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
@@ -68,11 +70,12 @@ class WeightView(torch.Tensor):
         kwargs = kwargs or {}
         if any(isinstance(leaf, cls) for leaf in tree_leaves(_written(func, args, kwargs))):
             _refuse_write()
-        args, kwargs = tree_map_only(cls, lambda view: view.values_of(), (args, kwargs))
-        result = func(*args, **kwargs)
-        if not func.is_view:
-            return result
-        return tree_map_only(torch.Tensor, lambda t: WatchedTensor.over(t, _refuse_write), result)
+        # A view is watched through its count of writes, which an inference tensor lacks.
+        with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
+            args, kwargs = tree_map_only(cls, lambda view: view.values_of(), (args, kwargs))
+            result = func(*args, **kwargs)
+            watch = functools.partial(WatchedTensor.over, on_write=_refuse_write)
+            return tree_map_only(torch.Tensor, watch, result) if func.is_view else result
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:

@@ -40,6 +40,7 @@ def home_backend(spec: WeightSpec, device: torch.device) -> str:
     return next(name for name in backend_names() if name in best)
 
 
+@functools.cache  # torch leaks each string that an operator returns.
 def same_layout(first: str, second: str) -> bool:
     if REFERENCE in (first, second):
         return first == second

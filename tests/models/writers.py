@@ -1,0 +1,91 @@
+"""Packs integers as other tools do, a field at a time, and writes whole models that way."""
+
+import json
+import re
+
+import safetensors.torch
+import torch
+
+
+def words(fields, bits, places=None):
+    """Along the last dimension. As sums, so that a field of -1 borrows from its neighbours."""
+    count = 32 // bits
+    padded = torch.nn.functional.pad(fields.long(), (0, -fields.shape[-1] % count))
+    shifts = bits * torch.tensor(places or range(count))
+    return (padded.unflatten(-1, (-1, count)) << shifts).sum(-1).int()
+
+
+class Weight:
+    def __init__(self, n, k, bits=4, group_size=64, shuffled=False):
+        self.n, self.k, self.bits, self.group_size = n, k, bits, group_size
+        self.groups = torch.arange(k) // (k if group_size == -1 else group_size)
+        shape = (n, int(self.groups.max()) + 1)
+        if shuffled:
+            self.groups = self.groups[torch.randperm(k)]
+        self.codes, self.zeros = (torch.randint(1 << bits, size) for size in ((n, k), shape))
+        self.scales = torch.randn(shape).half()
+
+    def values(self):
+        return self.scales.float()[:, self.groups] * (self.codes - self.zeros[:, self.groups])
+
+    def gptq(self, version, **more):
+        tensors = {
+            "qweight": words(self.codes, self.bits).T,
+            "qzeros": words(self.zeros.T - (2 - version), self.bits),
+            "scales": self.scales.T,
+            "g_idx": self.groups.int(),
+        }
+        layout = {"checkpoint_format": "gptq" if version == 1 else "gptq_v2", "sym": False}
+        return (
+            "gptq",
+            tensors,
+            {"bits": self.bits, "group_size": self.group_size} | layout | more,
+        )
+
+    def awq(self):
+        places = [[0, 2, 4, 6, 1, 3, 5, 7].index(column) for column in range(8)]
+        tensors = {
+            "qweight": words(self.codes.T, 4, places),
+            "qzeros": words(self.zeros.T, 4, places),
+            "scales": self.scales.T,
+        }
+        return "awq", tensors, {"group_size": self.group_size}
+
+    def compressed(self, packed_zeros=True):
+        signed = (self.zeros - (1 << self.bits - 1)).char()
+        tensors = {
+            "weight_packed": words(self.codes, self.bits),
+            "weight_zero_point": words(self.zeros.T, self.bits).T if packed_zeros else signed,
+            "weight_scale": self.scales,
+            "weight_g_idx": self.groups.int(),
+        }
+        weights = {"num_bits": self.bits, "group_size": self.group_size, "symmetric": False}
+        group = {"targets": ["Linear"], "weights": weights}
+        return "compressed-tensors", tensors, {"config_groups": {"only": group}}
+
+
+def packed(model, layout, widths=None):
+    """Gives random codes to the modules that match, and returns all of a checkpoint's tensors.
+
+    `widths` maps patterns to bits. The model is left with the values of the codes.
+    """
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for name, module in model.named_modules():
+        found = [bits for key, bits in (widths or {r"\.\d+\.": 4}).items() if re.search(key, name)]
+        if found and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+            weight = Weight(*module.weight.shape, found[0], group_size=32)
+            weight.scales /= 2 << found[0] + 1
+            module.weight = torch.nn.Parameter(weight.values())
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{part}": tensor for part, tensor in layout(weight)[1].items()}
+    return tensors
+
+
+def write(folder, model, tensors, settings, renames=None):
+    for old, new in (renames or {}).items():
+        tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    config = json.loads(model.config.to_json_string())
+    config |= {"architectures": [type(model).__name__], "quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config, sort_keys=True))
