@@ -9,7 +9,7 @@ import transformers
 from sprat.cli.demo import DEFAULT_MODEL
 from support import TESTS, run_distributed, tiny_llama
 
-PAGES = [TESTS.parent / "README.md", *sorted((TESTS.parent / "docs").glob("*.md"))]
+PAGES = sorted([*TESTS.parent.glob("*.md"), *TESTS.parent.glob("docs/*.md")])
 
 
 def examples_in(page):
