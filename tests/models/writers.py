@@ -87,5 +87,6 @@ def write(folder, model, tensors, settings, renames=None):
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     config = json.loads(model.config.to_json_string())
-    config |= {"architectures": [type(model).__name__], "quantization_config": settings}
+    config |= {"architectures": [type(model).__name__], "dtype": "float32"}
+    config["quantization_config"] = settings
     (folder / "config.json").write_text(json.dumps(config, sort_keys=True))
