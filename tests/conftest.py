@@ -1,11 +1,15 @@
 import contextlib
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 
 import sprat
+from sprat.checkpoints.folders import hub_answers
+from sprat.cli.demo import DEFAULT_MODEL
 from sprat.formats.elements import dtype_name
 from sprat.runtime.backends import NATIVE_BACKENDS, NativeBackend
 from support import as_fastest, scheme_id, schemes_of
@@ -18,6 +22,14 @@ STAND_INS = {
 }
 TESTED = NATIVE_BACKENDS | STAND_INS
 LEFT_TO_THE_CORE = "sm100a leaves other formats to the core"
+# By name, since a mirror of the Hub may serve files that it cannot list.
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
 
 
 def pytest_addoption(parser):
@@ -142,3 +154,21 @@ def gpu():
     if not torch.cuda.is_available():
         pytest.skip("no GPU")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture(scope="session")
+def real_model_folder():
+    """SPRAT_TEST_MODEL names a local copy, for machines with no network."""
+    import huggingface_hub
+
+    if folder := os.environ.get("SPRAT_TEST_MODEL"):
+        return Path(folder)
+    try:
+        offline = not hub_answers(DEFAULT_MODEL)
+        paths = [
+            huggingface_hub.hf_hub_download(DEFAULT_MODEL, name, local_files_only=offline)
+            for name in MODEL_FILES
+        ]
+    except OSError as error:
+        pytest.skip(f"cannot fetch {DEFAULT_MODEL}: {error}")
+    return Path(paths[0]).parent

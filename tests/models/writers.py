@@ -64,7 +64,7 @@ class Weight:
         return "compressed-tensors", tensors, {"config_groups": {"only": group}}
 
 
-def packed(model, layout, widths=None):
+def packed(model, layout, widths=None, shuffled=False, symmetric=False):
     """Gives random codes to the modules that match, and returns all of a checkpoint's tensors.
 
     `widths` maps patterns to bits. The model is left with the values of the codes.
@@ -73,7 +73,9 @@ def packed(model, layout, widths=None):
     for name, module in model.named_modules():
         found = [bits for key, bits in (widths or {r"\.\d+\.": 4}).items() if re.search(key, name)]
         if found and isinstance(module, torch.nn.Linear | torch.nn.Embedding):
-            weight = Weight(*module.weight.shape, found[0], group_size=32)
+            weight = Weight(*module.weight.shape, found[0], group_size=32, shuffled=shuffled)
+            if symmetric:
+                weight.zeros[:] = 1 << weight.bits - 1
             weight.scales /= 2 << found[0] + 1
             module.weight = torch.nn.Parameter(weight.values())
             del tensors[f"{name}.weight"]

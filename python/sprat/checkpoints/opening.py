@@ -11,7 +11,7 @@ import torch
 from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, weight_files
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY
 
-_SETTINGS_FILES = ("quant_config.json", "quantization_config.json", "quantize_config.json")
+SETTINGS_FILES = ("quant_config.json", "quantization_config.json", "quantize_config.json")
 # Mapped pages count as memory until their file is closed. Before 0.8, safetensors can only map.
 _PREAD: Any = {} if re.match(r"0\.[5-7]\.", safetensors.__version__) else {"backend": "pread"}
 
@@ -85,4 +85,4 @@ def take_settings(*configs: Any) -> list[Any]:
 
 
 def settings_beside(folder: Path) -> list[Any]:
-    return [read_json(folder / name) for name in _SETTINGS_FILES if (folder / name).is_file()]
+    return [read_json(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()]

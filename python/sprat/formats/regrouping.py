@@ -2,7 +2,7 @@
 
 import torch
 
-from sprat.formats.scheme import Scheme
+from sprat.formats.scheme import Scheme, UnsupportedError
 from sprat.formats.spec import WeightSpec
 from sprat.formats.table import FORMATS
 
@@ -11,7 +11,7 @@ def fitting_group_size(scheme: Scheme, width: int) -> int:
     """The format's largest group of which `width` inputs are a whole number."""
     sizes = [size for size in FORMATS[scheme.format].group_sizes if size]
     if width % min(sizes):
-        raise ValueError(
+        raise UnsupportedError(
             f"groups of {width} do not fit {scheme.format}, whose groups are multiples of "
             f"{min(sizes)}"
         )

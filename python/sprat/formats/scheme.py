@@ -12,6 +12,10 @@ from sprat.formats.table import FORMATS, format_named
 GroupSize = int | Literal["auto"] | None
 
 
+class UnsupportedError(ValueError):
+    """A weight is sound, but sprat has no format for it."""
+
+
 @dataclass(frozen=True)
 class Scheme:
     format: str

@@ -8,6 +8,7 @@ import torch
 
 from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.regrouping import fitting_group_size, regrouped_columns
+from sprat.formats.scheme import UnsupportedError
 from sprat.formats.sparsity import pack_positions, unpack_positions
 from sprat.formats.spec import CODES, POSITIONS, SCALES, ZEROS, WeightSpec
 
@@ -20,7 +21,7 @@ def input_run_spec(whole: WeightSpec, start: int, length: int) -> WeightSpec:
     # By the length too, so that all of a layer's equal shares are alike.
     step = math.gcd(start, length)
     if scheme.is_sparse and step % 4:
-        raise ValueError(f"runs of {step} inputs would cut a 2:4 weight's groups of four")
+        raise UnsupportedError(f"runs of {step} inputs would cut a 2:4 weight's groups of four")
     if scheme.group_size:
         size = fitting_group_size(scheme, math.gcd(scheme.group_size, step))
         scheme = replace(scheme, group_size=size)

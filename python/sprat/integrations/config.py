@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sprat.checkpoints.schemes.manifest import METHOD
+from sprat.checkpoints.schemes.manifest import METHOD, is_request
 from sprat.formats.checks import check_pruning
 from sprat.formats.scheme import GroupSize, Scheme
 
@@ -40,7 +40,7 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def from_dict(
         cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
     ) -> Self | tuple[Self, dict[str, Any]]:
-        if config_dict.keys() & {"format_version", "schemes"}:
+        if not is_request(config_dict | {"quant_method": METHOD}):
             config = cls()
             config._manifest = copy.deepcopy(config_dict)
         else:

@@ -25,9 +25,7 @@ def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str,
             raise ValueError(f"skip names {pattern!r}, which is not in the model")
     kept = [*_adapters(model), *written_layers(model)]
     if skip is None or patterns:
-        kept += [*heads(model), *_routers(model), *_fp32_layers(model)]
-        # Mamba multiplies by this weight itself, so it would be dequantized at every step.
-        kept += [child for _, name, child in _children(model) if name == "dt_proj"]
+        kept += [*heads(model), *sensitive_layers(model), *_fp32_layers(model)]
     in_float = {layer for module in kept for layer in module.modules()}
     chosen = [
         its_names
@@ -91,10 +89,10 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
 def heads(model: nn.Module) -> Iterator[nn.Module]:
     """A task's head is whatever a transformers model has beside its base model."""
     for parent, name, child in _children(model):
-        is_head = name == "lm_head"
+        is_top = name == "lm_head"
         if is_transformers_model(parent) and not any(map(is_transformers_model, child.modules())):
-            is_head = bool(_HEAD.fullmatch(name)) or parent.base_model not in (parent, child)
-        if is_head:
+            is_top = is_head(name) or parent.base_model not in (parent, child)
+        if is_top:
             yield child
     owner: Any
     for owner in filter(is_transformers_model, model.modules()):
@@ -102,10 +100,16 @@ def heads(model: nn.Module) -> Iterator[nn.Module]:
             yield head
 
 
-def _routers(model: nn.Module) -> Iterator[nn.Module]:
+def is_head(name: str) -> bool:
+    return bool(_HEAD.fullmatch(name.rpartition(".")[2]))
+
+
+def sensitive_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """Routers, and a weight that Mamba multiplies by itself, and so would dequantize each step."""
     for parent, name, child in _children(model):
         is_gate = _ROUTER.fullmatch(name) and any("expert" in other for other in parent._modules)
-        if is_gate or name == "router" or type(child).__name__.endswith(("Router", "Gating")):
+        is_router = type(child).__name__.endswith(("Router", "Gating"))
+        if is_gate or is_router or name in ("router", "dt_proj"):
             yield child
 
 

@@ -51,4 +51,4 @@ class CheckpointScheme(NamedTuple):
                 raise ValueError(f"it has the unexpected tensor {min(rest.tensors)}")
             return decoded._replace(weight=decoded.weight.check())
         except ValueError as error:
-            raise ValueError(f"layer {layer.names[0]}: {error}") from None
+            raise type(error)(f"layer {layer.names[0]}: {error}") from None

@@ -11,7 +11,7 @@ from sprat.checkpoints.schemes.settings import Settings
 from sprat.formats import sparsity
 from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
-from sprat.formats.scheme import Scheme
+from sprat.formats.scheme import Scheme, UnsupportedError
 from sprat.formats.spec import CHANNEL_SCALES, CODES, POSITIONS, SCALES, WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
@@ -60,7 +60,7 @@ def _floats(layer: SavedLayer, kind: str, size: int, inputs: str) -> Decoded:
             layer, "fp8", codes, {CHANNEL_SCALES: _spread(layer, "weight_scale").float()}
         )
     if (kind, size) not in (("float4", _NVFP4_BLOCK), ("float4", _MX_BLOCK), ("float8", _MX_BLOCK)):
-        raise ValueError(f"sprat has no format for {kind} weights in groups of {size}")
+        raise UnsupportedError(f"sprat has no format for {kind} weights in groups of {size}")
     packed = ("weight_packed", [torch.uint8], [n, -(-k // 2)])
     codes = _values(layer, _E4M3) if kind == "float8" else layer.take(*packed)
     dtype = torch.uint8 if size == _MX_BLOCK else _E4M3

@@ -8,7 +8,7 @@ from sprat.checkpoints.schemes.base import Decoded, SavedLayer
 from sprat.formats.bits import unpack_bits
 from sprat.formats.elements import SCALE_DTYPES
 from sprat.formats.regrouping import fitting_group_size, regrouped_columns
-from sprat.formats.scheme import Scheme
+from sprat.formats.scheme import Scheme, UnsupportedError
 from sprat.formats.spec import CODES, INPUT_ORDER, POSITIONS, SCALES, ZEROS, WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
@@ -56,7 +56,7 @@ def decoded(
 ) -> Decoded:
     """From rows of packed unsigned codes, and the [N, G] scales and zeros of their groups."""
     if order is not None and positions is not None:
-        raise ValueError("sprat cannot run a 2:4 weight whose groups are reordered")
+        raise UnsupportedError("sprat cannot run a 2:4 weight whose groups are reordered")
     zeros = None if zeros is None or (zeros == 1 << bits - 1).all() else zeros
     format = f"w{bits}a16" if positions is None else f"w{bits}a16-2:4"
     scheme = Scheme.of(format, zero_point=zeros is not None)

@@ -15,6 +15,11 @@ def is_manifest(entry: Any) -> bool:
     return isinstance(entry, dict) and entry.get("quant_method") == METHOD
 
 
+def is_request(entry: Any) -> bool:
+    """The options to quantize a float model with, where a manifest would be."""
+    return is_manifest(entry) and entry.keys().isdisjoint({"format_version", "schemes"})
+
+
 def manifest_of(layers: dict[str, dict[str, Any]], version: int) -> dict[str, Any]:
     """From each layer's options. Layers that were quantized alike share one entry."""
     alike: dict[tuple[tuple[str, Any], ...], list[str]] = {}

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import regex
 
+from sprat.formats.scheme import UnsupportedError
+
 Value = TypeVar("Value")
 
 _OLD_KEYS = {
@@ -49,7 +51,8 @@ class Settings(dict[str, Any]):
     def one_of(self, key: str, choices: str) -> str:
         """The first choice is the default."""
         if (word := self.word(key, choices.split()[0])) not in choices.split():
-            raise ValueError(f"sprat cannot read {key} {word!r}, only {', '.join(choices.split())}")
+            known = ", ".join(choices.split())
+            raise UnsupportedError(f"sprat cannot read {key} {word!r}, only {known}")
         return word
 
     def section(self, key: str) -> "Settings":

@@ -1,0 +1,196 @@
+"""Stands between vLLM's loader and a model's `load_weights`."""
+
+import copy
+import functools
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sprat.checkpoints.opening import SETTINGS_FILES, settings_beside
+from sprat.checkpoints.schemes.base import SavedLayer
+from sprat.checkpoints.schemes.manifest import METHOD, is_manifest, is_request
+from sprat.checkpoints.schemes.methods import scheme_of
+from sprat.nn.linear import Linear
+from sprat.vllm import compat, dummy
+from sprat.vllm.config import SpratQuantizationConfig, log
+from sprat.vllm.method import SpratLinearMethod
+from sprat.vllm.names import as_published
+from sprat.vllm.receiver import Receiver, install
+from sprat.vllm.request import Request
+from sprat.vllm.shard import Piece, Shard
+from sprat.vllm.sources import Markers, Source, Weights, quantized_last
+
+
+def prepare(model: Any) -> None:
+    """For a model that vLLM has just built, with any quantization or none."""
+    methods = [getattr(module, "quant_method", None) for module in model.modules()]
+    if method := next((m for m in methods if isinstance(m, SpratLinearMethod)), None):
+        for part in model.modules():  # A language model within it has been here already.
+            if isinstance(vars(part).get("load_weights"), Loading):
+                del part.load_weights
+        model.load_weights = Loading(model, method.config, compat.get_current_vllm_config())
+
+
+class Loading:
+    def __init__(self, model: Any, config: SpratQuantizationConfig, vllm_config: Any) -> None:
+        if compat.offloads_weights(vllm_config):
+            raise ValueError("sprat's layers cannot be offloaded to the CPU")
+        if fault := compat.version_fault():
+            log.warning_once("%s if it fails", fault)
+        self._model, self._load_weights, self._config = model, model.load_weights, config
+        self._vllm_config, self._is_used = vllm_config, False
+        settings, extra = config.settings(), vllm_config.additional_config
+        options = extra.get(METHOD, {}) if isinstance(extra, dict) else {}
+        if settings and is_request(settings[0]):
+            options = {k: v for k, v in settings.pop().items() if k != "quant_method"} | options
+        elif not (settings and is_manifest(settings[0])):
+            settings += _settings_beside(vllm_config.model_config)
+        if settings and options:
+            log.warning_once("sprat: the checkpoint is quantized, and keeps its formats")
+        self._scheme = scheme_of(settings) if settings else None
+        is_dummy = vllm_config.load_config.load_format == "dummy"
+        if settings and is_dummy:
+            options = dummy.options_of(settings)
+        merged = config.packed_modules_mapping
+        self._request = Request(options, model, merged) if is_dummy or not settings else None
+        if is_dummy:
+            self._await_random_weights()
+
+    def __call__(self, weights: Weights, *args: Any, **kwargs: Any) -> Any:
+        if self._is_used:
+            raise RuntimeError("sprat cannot load new weights into a model; start it again")
+        self._is_used = True
+        markers = Markers(compat.get_tensor_model_parallel_world_size())
+        receivers: dict[torch.Tensor, Receiver] = {}
+        layers = (compat.LinearBase, compat.VocabParallelEmbedding)
+        for name, layer in sorted(self._model.named_modules(), key=lambda m: _is_head(m[1])):
+            weight: Any = getattr(layer, "weight", None) if isinstance(layer, layers) else None
+            if hasattr(weight, "weight_loader") and weight.dim() == 2 and weight not in receivers:
+                receivers[weight] = Receiver(name, layer, markers, self._decode)
+        weights = self._marked(weights, markers, receivers)
+        if self._scheme and self._scheme.layers is not None:
+            weights = as_published(weights, self._vllm_config.model_config)
+        loaded = self._load_weights(weights, *args, **kwargs)
+        self._finish([*receivers.values()], loaded)
+        return loaded
+
+    def _marked(self, weights: Weights, markers: Markers, receivers: Any) -> Iterator[Any]:
+        has_experts = any(isinstance(m, compat.RoutedExperts) for m in self._model.modules())
+        left_to_vllm = [r"\.experts\."] * has_experts
+        left_to_vllm += [r"\.[kv]_proj\.output_"] * bool(self._config.kv_cache_scheme)
+        is_gpt2 = self._vllm_config.model_config.hf_config.model_type == "gpt2"
+        for key, value in quantized_last(weights, self._scheme, left_to_vllm):
+            if not isinstance(value, Source):
+                yield key, value
+            elif key.endswith("lm_head.weight") and (head := self._untied_head(receivers)):
+                receivers[head.weight] = Receiver("lm_head", head, markers, self._decode)
+                receivers[head.weight](head.weight, markers.new(value))
+            else:  # GPT-2's float weights are saved transposed.
+                yield key, markers.new(value).T if is_gpt2 and ".c_" in key else markers.new(value)
+
+    def _untied_head(self, receivers: dict[torch.Tensor, Receiver]) -> Any:
+        """A new head, if the model has one that shares the embedding's weight."""
+        for owner in self._model.modules():
+            tied = getattr(owner, "lm_head", None)
+            if (receiver := receivers.get(getattr(tied, "weight", None))) and not receiver.is_head:  # type: ignore[arg-type]
+                owner.lm_head = head = copy.copy(tied)
+                head._parameters, head._modules = dict(head._parameters), dict(head._modules)
+                head.__class__, head.weight = compat.ParallelLMHead, receiver.stand_in()
+                return head
+        return None
+
+    def _decode(self, source: Source, receiver: Receiver, shard_id: Any) -> tuple[Piece, bool]:
+        layer, like = receiver.layer, receiver.weight
+        if not source.name:
+            weight = source.parts["weight"]
+            if self._request and self._request.takes(layer, shard_id):
+                return Piece(self._request.quantize(weight.to(like.device, like.dtype))), False
+            return Piece(weight), False
+        assert self._scheme
+        is_embedding = isinstance(layer, compat.VocabParallelEmbedding) and not receiver.is_head
+        kinds = ("Embedding" if is_embedding else "Linear", "Module")
+        names = [source.name, *self._names_in_transformers(source.name)]
+        saved = SavedLayer(source.parts, (source.outputs, receiver.inputs), names, kinds)
+        decoded = self._scheme.decode(saved)
+        for caveat in decoded.caveats:
+            if "KV cache" not in caveat and not decoded.in_float:
+                log.warning_once("sprat: in this checkpoint, %s", caveat)
+        return Piece(decoded.weight, decoded.activation), decoded.in_float
+
+    def _names_in_transformers(self, name: str) -> Iterator[str]:
+        """Settings may name modules so, where the files have the older names that vLLM keeps."""
+        for mapper in self._config.name_mappers:
+            for theirs, older in mapper.orig_to_new_prefix.items():
+                if older and name.startswith(older):
+                    yield theirs + name.removeprefix(older)
+
+    def _finish(self, receivers: list[Receiver], loaded: set[str] | None) -> None:
+        config = self._vllm_config
+        # A draft model borrows its embedding and head, and a layer that shares a cache has no keys.
+        may_borrow = config.speculative_config is not None
+        shares_cache = bool(getattr(config.model_config.hf_text_config, "num_kv_shared_layers", 0))
+        for receiver in receivers:
+            receiver.finish(shares_cache if receiver.has_placeholder else may_borrow)
+        for name, module in self._model.named_modules() if loaded and not may_borrow else ():
+            for key, _ in module.named_parameters(name, recurse=False):
+                is_checked = hasattr(module, "quant_method") or ".sprat." in key
+                if not is_checked and key not in loaded:  # type: ignore[operator]
+                    raise ValueError(f"the checkpoint lacks tensor {key}")
+        if self._request and self._request.takes_heads:
+            self._untied_head({receiver.weight: receiver for receiver in receivers})
+            for head in filter(_is_head, list(self._model.modules())):
+                self._install(head, head.weight.data)
+        self._report()
+
+    def _install(self, layer: Any, weight: torch.Tensor) -> None:
+        assert self._request
+        with compat.set_default_torch_dtype(torch.float32):
+            install(layer, Shard([Piece(self._request.quantize(weight))], weight.dtype))
+
+    def _await_random_weights(self) -> None:
+        """They are made last, since vLLM would overwrite them with invalid ones."""
+        assert self._request
+        layers: list[Any] = [m for m in self._model.modules() if _awaits_weight(m)]
+        for layer in layers:
+            if not self._request.takes(layer):
+                layer.weight.data = dummy.random_weight(layer.weight)
+                layer.quant_method = compat.UnquantizedLinearMethod()
+            else:
+                make = functools.partial(self._make_random, layer, layer._parameters.pop("weight"))
+                layer.quant_method.make_weight = make
+
+    def _make_random(self, layer: Any, like: torch.Tensor) -> None:
+        self._install(layer, dummy.random_weight(like))
+        if not any(_awaits_weight(m) and not hasattr(m, "sprat") for m in self._model.modules()):
+            self._report()
+
+    def _report(self) -> None:
+        layers = [module for module in self._model.modules() if isinstance(module, Linear)]
+        kinds = sorted({f"{layer._spec.scheme.format} on {layer._home}" for layer in layers})
+        log.info("sprat runs %d layers: %s", len(layers), ", ".join(kinds))
+        # vLLM caches compiled graphs by its config, and they hold formats and back ends.
+        if isinstance(extra := self._vllm_config.additional_config, dict):
+            traits = [
+                (layer._fields, layer._routes, layer._input_order is None) for layer in layers
+            ]
+            text = repr((extra.get("sprat_layers"), traits))
+            extra["sprat_layers"] = hashlib.sha256(text.encode()).hexdigest()
+
+
+def _is_head(module: nn.Module) -> bool:
+    return isinstance(module, compat.ParallelLMHead)
+
+
+def _awaits_weight(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "quant_method", None), SpratLinearMethod)
+
+
+def _settings_beside(model: Any) -> list[Any]:
+    if Path(model.model).is_dir():
+        return settings_beside(Path(model.model))
+    found = (compat.get_hf_file_to_dict(f, model.model, model.revision) for f in SETTINGS_FILES)
+    return list(filter(None, found))
