@@ -1,6 +1,7 @@
 """A real vLLM, on the GPU if there is one. It finds sprat by the entry point in pyproject.toml."""
 
 import atexit
+import gc
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
+import pytest
 import torch
 
 HERE = Path(__file__).parent
@@ -45,3 +47,9 @@ os.environ |= {
     "VLLM_USE_DEEP_GEMM": "0",
     "SPRAT_STRICT": "1",
 }
+
+
+@pytest.fixture(autouse=True)
+def no_full_collections(monkeypatch):
+    """vLLM asks for eight as an engine starts and stops, which is most of a test's time."""
+    monkeypatch.setattr(gc, "collect", lambda generation=2: 0)

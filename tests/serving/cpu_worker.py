@@ -100,7 +100,10 @@ def prepare_pos_seq_lens_cpu(states, starts, done, positions, lengths):
 
 
 @replaces(cpu_ops)
-def combine_sampled_and_draft_tokens_cpu(ids, states, last, starts, *_):
+def combine_sampled_and_draft_tokens_cpu(ids, states, last, starts, lengths, prompt_lengths, *_):
+    for at, row, run in requests(starts, states):
+        if lengths[at] > prompt_lengths[row]:
+            ids[run] = last[row]
     return starts[1 : len(states) + 1].long() - 1
 
 

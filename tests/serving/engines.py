@@ -1,9 +1,9 @@
 """Starts engines, and compares what they give with transformers."""
 
 import contextlib
-import gc
 import logging
 
+import pytest
 import torch
 import vllm
 from vllm.config import KernelConfig
@@ -42,8 +42,12 @@ def engine(folder, **options):
         if llm:
             llm.llm_engine.engine_core.shutdown()
             vars(llm).clear()
-        gc.collect()
         cleanup_dist_env_and_memory()
+
+
+def assert_refused(words, folder, **options):
+    with pytest.raises(ValueError, match=words), engine(folder, quantization="sprat", **options):
+        pass
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from engines import (
     DTYPE,
     ON_GPU,
     SAME,
+    assert_refused,
     centred,
     engine,
     error_against,
@@ -126,7 +127,7 @@ def test_a_quantized_embedding_is_dequantized(tmp_path):
     write(tmp_path, model, packed(model, Weight.compressed, {"": 4}), compressed("Module"))
     with sprats_log() as lines, engine(tmp_path, quantization="sprat") as llm:
         assert error_against(model.float(), llm) < SAME
-    assert lines.count("sprat dequantizes some VocabParallelEmbedding weights") == 1
+    assert lines.count("sprat dequantizes some weights, for want of a kernel") == 1
 
 
 def test_fp8_weights_keep_their_16_bit_inputs(tmp_path):
@@ -134,7 +135,7 @@ def test_fp8_weights_keep_their_16_bit_inputs(tmp_path):
     edit_config(drop_input_settings)(tmp_path)
     with sprats_log() as lines, engine(tmp_path, quantization="sprat") as llm:
         assert error_of(llm, "ct-fp8-channel") < BF16_ERROR
-    assert any(("to vLLM's" if ON_GPU else "dequantizes") in line for line in lines)
+    assert sum("to vLLM's" in line or "dequantizes" in line for line in lines) == 1
 
 
 def without(name):
@@ -152,7 +153,7 @@ REFUSALS = {
     "lacks tensor model.norm.weight": ("awq", without("model.norm")),
     "lacks tensor model.embed_tokens.weight": ("awq", without("embed_tokens")),
     "holds NaN": ("awq", fill("scales", torch.nan)),
-    "sprat cannot run .*qkv_proj: .*bits '3'": ("gptq-signed", set_quantization(bits=3)),
+    "sprat cannot run .*_proj: .*bits '3'": ("gptq-signed", set_quantization(bits=3)),
     "has a bias": ("awq", edit_tensors(lambda t: t.update({f"{DOWN}.bias": torch.ones(64)}))),
 }
 
@@ -161,20 +162,19 @@ REFUSALS = {
 def test_what_cannot_run_is_refused_by_name(words, tmp_path):
     name, edit = REFUSALS[words]
     edit(shutil.copytree(FIXTURES / name, tmp_path, dirs_exist_ok=True))
-    with pytest.raises(ValueError, match=words), engine(tmp_path, quantization="sprat"):
-        pass
+    assert_refused(words, tmp_path)
 
 
 def test_offloading_is_refused():
-    with pytest.raises(ValueError, match="cannot be offloaded"):
-        with engine(FIXTURES / "awq", quantization="sprat", cpu_offload_gb=1):
-            pass
+    assert_refused("cannot be offloaded", FIXTURES / "awq", cpu_offload_gb=1)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-signed", "ct-w8a8", "ct-nvfp4a16", "ct-sparse-fp8"])
 def test_dummy_weights_have_the_checkpoints_format(name):
     with engine(FIXTURES / name, quantization="sprat", load_format="dummy") as llm:
-        ours, real = ([*layers_of(m).values()][0] for m in (model_in(llm), loaded(FIXTURES / name)))
+        ours, real = (
+            min(layers_of(m).items())[1] for m in (model_in(llm), loaded(FIXTURES / name))
+        )
         assert ours._spec.scheme == real._spec.scheme and served_logits(llm).isfinite().all()
 
 

@@ -115,8 +115,8 @@ if sys.argv[2:]:
 load_general_plugins()
 assert "libsprat" not in open("/proc/self/maps").read() and not torch.cuda.is_initialized()
 assert "sprat.vllm.method" not in sys.modules
-print("unasked:", ModelConfig(sys.argv[1], skip_tokenizer_init=True).quantization)
-print("asked:", ModelConfig(sys.argv[1], skip_tokenizer_init=True, quantization="sprat").quantization)
+for case, name in (("unasked:", None), ("asked:", "sprat")):
+    print(case, ModelConfig(sys.argv[1], skip_tokenizer_init=True, quantization=name).quantization)
 """
 
 
@@ -135,5 +135,5 @@ def test_an_old_vllm_is_named_only_to_those_who_ask():
 def test_a_float_model_is_left_alone(tmp_path):
     (model := llama()).save_pretrained(tmp_path)
     with engine(tmp_path) as llm:
-        assert "load_weights" not in vars(model_in(llm))
+        assert not layers_of(model_in(llm))
         assert error_against(model.to(DEVICE), llm) < SAME

@@ -3,7 +3,7 @@
 import pytest
 
 import sprat
-from engines import DEVICE, SAME, engine, error_against, llama, model_in, sprats_log
+from engines import DEVICE, SAME, assert_refused, engine, error_against, llama, model_in, sprats_log
 from test_other_tools import layers_of
 
 # A sum in another order can tip an input to the next code.
@@ -42,9 +42,7 @@ def test_it_gives_what_quantize_does(options, layers, tmp_path):
 )
 def test_bad_options_are_named(options, words, tmp_path):
     llama().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=words):
-        with engine(tmp_path, quantization="sprat", additional_config={"sprat": options}):
-            pass
+    assert_refused(words, tmp_path, additional_config={"sprat": options})
 
 
 def test_a_layer_with_no_kernel_stays_in_float(tmp_path, monkeypatch):

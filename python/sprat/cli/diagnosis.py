@@ -1,5 +1,7 @@
 """The facts that `sprat doctor` reports, as its JSON has them."""
 
+import importlib.metadata
+import os
 import platform
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from sprat.runtime.architectures import Architecture
 from sprat.runtime.backends import NATIVE_BACKENDS, REFERENCE, load_backend, status_on
 from sprat.runtime.libraries import find_library
 from sprat.runtime.selection import best_backend
+from sprat.vllm import compat
 
 Facts = dict[str, Any]
 
@@ -33,6 +36,7 @@ def diagnose(elsewhere: list[Architecture]) -> Facts:
         problems += _gpu_problems(gpu, driver=bool(drivers["nvidia"]))
     if not wanted:
         problems += _unseen_gpu_problems(drivers)
+    vllm = _vllm()
     return {
         "sprat": {"version": sprat.__version__, "prefix": sys.prefix},
         "python": platform.python_version(),
@@ -46,8 +50,27 @@ def diagnose(elsewhere: list[Architecture]) -> Facts:
             _backend(status.name, status.usable, status.detail) for status in sprat.backends()
         ],
         "devices": devices,
-        "problems": problems,
+        "vllm": vllm,
+        "problems": problems + (_vllm_problems(vllm) if vllm else []),
     }
+
+
+def _vllm() -> Facts | None:
+    """From metadata alone, since importing vLLM takes many seconds."""
+    if (version := compat.installed_version()) is None:
+        return None
+    plugins = importlib.metadata.entry_points(group="vllm.general_plugins")
+    allowed = os.environ.get("VLLM_PLUGINS", "sprat").split(",")
+    return {"version": version, "finds": "sprat" in plugins.names, "allows": "sprat" in allowed}
+
+
+def _vllm_problems(vllm: Facts) -> list[Facts]:
+    problems = [_problem(fault)] if (fault := compat.version_fault()) else []
+    if not vllm["finds"]:
+        problems.append(_problem("vLLM cannot find sprat: it is on the path, but not installed"))
+    if not vllm["allows"]:
+        problems.append(_problem("VLLM_PLUGINS leaves sprat out", "unset VLLM_PLUGINS"))
+    return problems
 
 
 def _driver_version(module: str) -> str | None:

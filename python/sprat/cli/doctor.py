@@ -23,6 +23,13 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(facts, indent=2) if options.json else "\n".join(_lines(facts)))
 
 
+def _vllm_line(vllm: Facts | None) -> str:
+    if vllm is None:
+        return "vLLM: not installed"
+    takes = "takes" if vllm["finds"] and vllm["allows"] else "does not take"
+    return f"vLLM: {vllm['version']}, which {takes} --quantization sprat"
+
+
 def _lines(facts: Facts) -> list[str]:
     torch = facts["torch"]
     gpu_support = (
@@ -37,6 +44,7 @@ def _lines(facts: Facts) -> list[str]:
         "sprat {version} in {prefix}".format(**facts["sprat"]),
         f"Python {facts['python']}, torch {torch['version']} ({gpu_support})",
         f"GPU driver: {', '.join(drivers) or 'none'}",
+        _vllm_line(facts["vllm"]),
         "",
         "Back ends on this node",
     ]

@@ -59,7 +59,8 @@ def version_fault() -> str:
     if OLDEST <= _release() <= NEWEST_TESTED:
         return ""
     tested = "sprat supports vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST_TESTED)
-    return f"{tested}, and this is {installed_version()}; upgrade {'vLLM' if is_too_old() else 'sprat'}"
+    older = "vLLM" if is_too_old() else "sprat"
+    return f"{tested}, and this is {installed_version()}; upgrade {older}"
 
 
 def register_refusal(method: str, error: ImportError) -> None:
@@ -76,13 +77,13 @@ def register_refusal(method: str, error: ImportError) -> None:
         base, register = map(__getattr__, ("QuantizationConfig", "register_quantization_config"))
     except ImportError:
         return
-    members = dict.fromkeys(("from_config", "get_config_filenames"), staticmethod(refuse))
-    members["override_quantization_method"] = staticmethod(override)
+    members = {"from_config": refuse, "get_config_filenames": refuse}
+    members |= {"override_quantization_method": override}  # type: ignore[dict-item]
     register(method)(type("Refusal", (base,), members))
 
 
 def after_models_are_built(callback: Callable[[nn.Module], None]) -> None:
-    """vLLM shows a quantization its layers and never the model, but passes each to this function."""
+    """A quantization is shown layers and never the model, but each passes this function."""
     utils: Any = importlib.import_module("vllm.model_executor.model_loader.utils")
     record = utils.record_metadata_for_reloading
 
@@ -109,4 +110,5 @@ def offloads_weights(vllm_config: Any) -> bool:
 
 def padding_outputs(layer: nn.Module) -> int:
     """The last outputs of a merged layer that no checkpoint fills. They came after 0.26."""
-    return int(getattr(layer, "padding_size", 0))
+    is_linear = isinstance(layer, __getattr__("LinearBase"))
+    return int(getattr(layer, "padding_size", 0)) if is_linear else 0

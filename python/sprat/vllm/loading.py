@@ -95,7 +95,7 @@ class Loading:
     def _untied_head(self, receivers: dict[torch.Tensor, Receiver]) -> Any:
         """A new head, if the model has one that shares the embedding's weight."""
         for owner in self._model.modules():
-            tied = getattr(owner, "lm_head", None)
+            tied: Any = getattr(owner, "lm_head", None)
             if (receiver := receivers.get(getattr(tied, "weight", None))) and not receiver.is_head:  # type: ignore[arg-type]
                 owner.lm_head = head = copy.copy(tied)
                 head._parameters, head._modules = dict(head._parameters), dict(head._modules)

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from sprat.formats.scheme import UnsupportedError
-from sprat.formats.weight import QuantizedWeight
 from sprat.runtime.backends import REFERENCE
 from sprat.runtime.selection import best_backend, refusals_on_device
 from sprat.vllm import compat, fallback
@@ -23,7 +22,7 @@ _NEEDS_FLOAT = "it has no format for FP8 weights with other inputs"
 
 
 class Receiver:
-    """A layer that vLLM built in float, such as an embedding, keeps loading float weights itself."""
+    """A layer that vLLM built in float, such as an embedding, loads float weights itself."""
 
     def __init__(self, name: str, layer: Any, markers: Markers, decode: Decoder) -> None:
         self.name, self.layer, self._markers, self._decode = name, layer, markers, decode
@@ -105,7 +104,7 @@ class Receiver:
         if in_float and not self._may_dequantize:
             raise UnsupportedError(_NEEDS_FLOAT)
         if in_float or not (self.has_placeholder or self.is_head):
-            log.warning_once("sprat dequantizes some %s weights", type(self.layer).__name__)
+            log.warning_once("sprat dequantizes some weights, for want of a kernel")
             return cut(Piece(whole.weight.dequantize(dtype)), rows, inputs, device)
         try:
             piece: Any = cut(whole, rows, inputs, device)

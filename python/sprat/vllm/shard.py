@@ -73,7 +73,7 @@ class Shard(nn.Module):
         if self.picks is not None:
             raise RuntimeError("sprat: this process holds no run of the weight's inputs")
         parts = [
-            m.dequantize() if isinstance(m, Linear) else [*m.parameters()][0] for m in self.layers
+            m.dequantize() if isinstance(m, Linear) else next(m.parameters()) for m in self.layers
         ]
         return torch.cat(parts)
 

@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.util
+import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,11 +13,13 @@ from sprat.cli.bench import plot, report
 from sprat.cli.bench.contenders import contenders
 from sprat.cli.bench.layers import BLOCKS, Shape, time_block
 from sprat.cli.bench.model import LLAMA_8B, time_model
+from sprat.cli.bench.served import time_served
 from sprat.cli.bench.setting import Setting
 from sprat.cli.options import add_layer_arguments, device_and_dtype, positive, scheme_of
 
 _DEFAULT_BLOCKS = {"cuda": ["llama-8b", "llama-70b"], "cpu": ["llama-8b"]}
 _DEFAULT_TOKENS = {"cuda": [1, 16, 64, 256, 4096], "cpu": [1, 16, 256]}
+_MOST_SEQUENCES = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         help=f"time decode and prefill on random weights: {LLAMA_8B}, a Hub name or a folder",
     )
+    parser.add_argument(
+        "--vllm",
+        nargs="?",
+        const={},
+        type=_json_object,
+        metavar="JSON",
+        help="time --model in vLLM, beside its own kernels; JSON has more arguments for vllm.LLM",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -49,6 +61,8 @@ def run(options: argparse.Namespace) -> None:
     chosen_shapes = options.shapes or [_block(name) for name in default_shapes]
     if options.plot and not chosen_shapes:
         raise ValueError("--plot draws layers, so with --model it needs --shapes too")
+    if options.vllm is not None and not options.model:
+        raise ValueError("--vllm needs a --model")
     backends = list(dict.fromkeys(options.backend or [_picked_backend(setting)]))
     for backend in backends:
         with sprat.use_backend(backend):
@@ -63,8 +77,12 @@ def run(options: argparse.Namespace) -> None:
     for name, shapes in chosen_shapes:
         blocks.append(time_block(name, shapes, tokens, kernels, setting))
         report.print_block(blocks[-1])
-    if options.model:
+    if options.vllm is not None:
+        batches = tokens if options.tokens else [m for m in tokens if m <= _MOST_SEQUENCES]
+        models = time_served(options.model, setting, batches, options.vllm)
+    elif options.model:
         models = time_model(options.model, setting, backends)
+    if models:
         report.print_models(models)
     if options.json:
         report.write_json(options.json, setting, blocks, models)
@@ -85,6 +103,13 @@ def _block(text: str) -> tuple[str, list[Shape]]:
     if not times:
         raise argparse.ArgumentTypeError(f"{text!r} is not {', '.join(BLOCKS)} or OUTPUTSxINPUTS")
     return text, [(positive(outputs), positive(inputs))]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object") from None
 
 
 def _output_file(text: str) -> Path:

@@ -12,7 +12,7 @@ from sprat.cli.measures import size_in_bytes
 from sprat.formats.elements import dtype_name
 
 LLAMA_8B = "llama-8b"
-_LLAMA_8B_SHAPE = {
+LLAMA_8B_SHAPE = {
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -38,7 +38,7 @@ def time_model(name: str, setting: Setting, backends: list[str]) -> list[ModelTi
     import transformers
 
     if name == LLAMA_8B:
-        config = transformers.LlamaConfig(**_LLAMA_8B_SHAPE)
+        config = transformers.LlamaConfig(**LLAMA_8B_SHAPE)
     else:
         config = transformers.AutoConfig.from_pretrained(name)
     with setting.device:
