@@ -224,6 +224,7 @@ outputs:
             run: [pytorch]
           script:
             - sprat doctor
+            - python -c "from importlib.metadata import entry_points; entry_points(group='vllm.general_plugins')['sprat'].load()"
             - sprat selftest --device cpu
 
   - package:

@@ -111,7 +111,9 @@ def test_a_quantized_head(tied, tmp_path):
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "falcon", "phi3", "qwen2", "opt"])
 @pytest.mark.parametrize("writer", ["sprat", "gptq"])
 def test_models_that_rearrange_their_weights(kind, writer, tmp_path):
-    changes = {"new_decoder_architecture": True, "num_kv_heads": 2} if kind == "falcon" else {}
+    changes = {"num_attention_heads": 2, "num_key_value_heads": 2}  # A GPU takes no narrower heads.
+    if kind == "falcon":
+        changes |= {"new_decoder_architecture": True, "num_kv_heads": 2}
     model = tiny_model("causal", kind, **changes)
     renames = {"lm_head": "embed_out"} if kind == "gpt_neox" else {}
     if writer == "sprat" or kind == "gpt2":

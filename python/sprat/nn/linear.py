@@ -161,7 +161,8 @@ class Linear(nn.Module):
         backend = self._routes.get((forced, dtype or x.dtype))
         rest = (self._fields, activation, token_scales, int(FLOAT_ELEMENTS[dtype]) if dtype else 0)
         y: torch.Tensor
-        if backend is None or torch.compiler.is_exporting():  # That may run on another machine.
+        # An export may run elsewhere. Compiled by torch 2.11, is_exporting() is always true.
+        if backend is None or torch.compiler._is_exporting_flag:
             y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
         elif torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)

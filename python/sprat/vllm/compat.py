@@ -77,8 +77,8 @@ def register_refusal(method: str, error: ImportError) -> None:
         base, register = map(__getattr__, ("QuantizationConfig", "register_quantization_config"))
     except ImportError:
         return
-    members = {"from_config": refuse, "get_config_filenames": refuse}
-    members |= {"override_quantization_method": override}  # type: ignore[dict-item]
+    members: dict[str, Any] = {"from_config": refuse, "get_config_filenames": refuse}
+    members["override_quantization_method"] = override
     register(method)(type("Refusal", (base,), members))
 
 
