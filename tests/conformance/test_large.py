@@ -50,4 +50,5 @@ def test_more_than_2_to_the_31_bytes_of_weights(backend, format):
     layer = sprat.Linear(whole, None, backend.dtype)
     x = integer_input(backend, 2, k)
     assert torch.equal(layer(x), part.expected(x).repeat(1, repeats))
-    assert all(torch.equal(t, whole.tensors[name]) for name, t in layer.state_dict().items())
+    unpacked = layer.quantized_weight().tensors
+    assert all(torch.equal(unpacked[name], tensor) for name, tensor in whole.tensors.items())

@@ -52,7 +52,7 @@ def test_packing_loses_nothing(backend, format):
     for (n, k), scheme in itertools.product(sizes, schemes_of(format)):
         case = make_case(backend, scheme, n, k, bias=False)
         torch.testing.assert_close(
-            dict(case.layer.state_dict()), case.stored.tensors, rtol=0, atol=0
+            case.layer.quantized_weight().tensors, case.stored.tensors, rtol=0, atol=0
         )
 
 
