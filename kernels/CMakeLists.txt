@@ -3,10 +3,11 @@ project(sprat LANGUAGES CXX)
 
 set(SPRAT_CUDA AUTO CACHE STRING "Build the CUDA back ends: ON, OFF, or AUTO if nvcc is found")
 set(SPRAT_ROCM AUTO CACHE STRING "Build for AMD GPUs: ON, OFF, or AUTO if PYTORCH_ROCM_ARCH is set")
-option(SPRAT_STAND_INS "Build the back ends that stand in for missing hardware in tests" OFF)
+option(SPRAT_SIMULATED "Build the tests' emulators and mocks of missing hardware" OFF)
 set(SPRAT_LIBRARY_DIR lib/sprat CACHE STRING "Where the libraries go, under the install prefix")
 
 include(cmake/architectures.cmake)
+include(cmake/formats.cmake)
 include(cmake/requirements.cmake)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -27,6 +28,10 @@ add_library(sprat_old_runtime OBJECT abi/old_runtime.cpp)
 function(sprat_add_backend name architectures)
   add_library(sprat_${name} MODULE ${ARGN})
   target_compile_definitions(sprat_${name} PRIVATE SPRAT_ARCHITECTURES="${architectures}")
+  # An emulator or a mock has the formats of the back end that its name starts with.
+  string(REGEX MATCH "^[^_]+" listed ${name})
+  sprat_list_formats(formats ${listed})
+  target_include_directories(sprat_${name} PRIVATE ${formats})
   target_link_libraries(sprat_${name} PRIVATE sprat_old_runtime)
   target_link_options(sprat_${name} PRIVATE
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/abi/exports.map LINKER:--no-undefined)
@@ -56,6 +61,6 @@ if(SPRAT_ROCM)
   add_subdirectory(rocm)
 endif()
 
-if(SPRAT_STAND_INS)
-  add_subdirectory(../tests/stand_ins stand_ins)
+if(SPRAT_SIMULATED)
+  add_subdirectory(../tests/simulated simulated)
 endif()

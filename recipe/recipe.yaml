@@ -47,7 +47,7 @@ outputs:
         - if: cuda
           then:
             - cuda-version ${{ cuda_compiler_version }}.*
-            - cutlass 4.3.*
+            - cutlass >=4.3.4,<4.4
       ignore_run_exports:
         by_name: [libtorch, cutlass]
     build:

@@ -22,9 +22,9 @@ void compare(const MxMatrix& ours, auto theirs) {
 
 int main() {
   using Tiling = cutlass::detail::Sm1xxBlockScaledConfig<kMxBlock>;
+  constexpr SpratQuant kMxfp4{SPRAT_E2M1, 0, 0, {SPRAT_E8M0, 1, kMxBlock}, {}};
   for (int m, n, k; std::scanf("%d %d %d", &m, &n, &k) == 3;) {
-    const MxMatrix x(m, k, SPRAT_E4M3),
-        weight(SpratWeight{n, k, SPRAT_E2M1, SPRAT_NONE, 0, SPRAT_E8M0, kMxBlock, 0, 1});
+    const MxMatrix x(m, k, SPRAT_E4M3), weight(SpratWeight{1, n, k, kMxfp4, kMxfp4});
     const auto sizes = cute::make_shape(x.rows, weight.rows, x.blocks * kMxBlock, 1);
     compare(x, Tiling::tile_atom_to_shape_SFA(sizes));
     compare(weight, Tiling::tile_atom_to_shape_SFB(sizes));

@@ -1,7 +1,8 @@
-import contextlib
+"""A test that takes `target`, `backend` or `gpu_backend` runs on each back end that declares its
+formats: `format` or `scheme` if it takes one, or else all that its `formats` marker names.
+"""
+
 import os
-import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -10,18 +11,11 @@ import torch
 import sprat
 from sprat.checkpoints.folders import hub_answers
 from sprat.cli.demo import DEFAULT_MODEL
-from sprat.formats.elements import dtype_name
-from sprat.runtime.backends import NATIVE_BACKENDS, NativeBackend
-from support import as_fastest, scheme_id, schemes_of
+from sprat.formats.elements import FLOAT_ELEMENTS, dtype_name
+from sprat.formats.scheme import Scheme
+from support import scheme_id, schemes_of
+from targets import EMULATED, TESTED, Target, known, status_of
 
-# These run the code of a back end whose hardware is missing. See tests/stand_ins.
-EMULATED = [f"rocm_{name}_emulated" for name in ("gfx90a", "gfx942", "gfx950")]
-STAND_INS = {
-    name: NativeBackend(name, device_type, "the SPRAT_STAND_INS option", proven=False)
-    for name, device_type in {"sm100a_stand_in": "cuda", **dict.fromkeys(EMULATED, "cpu")}.items()
-}
-TESTED = NATIVE_BACKENDS | STAND_INS
-LEFT_TO_THE_CORE = "sm100a leaves other formats to the core"
 # By name, since a mirror of the Hub may serve files that it cannot list.
 MODEL_FILES = [
     "config.json",
@@ -41,102 +35,64 @@ def pytest_addoption(parser):
     )
 
 
-@dataclass(frozen=True)
-class Target:
-    """A back end, forced, and an input type."""
+def marked(metafunc, name, default):
+    marker = metafunc.definition.get_closest_marker(name)
+    return marker.args if marker else default
 
-    backend: str
-    device: torch.device
-    dtype: torch.dtype
 
-    @property
-    def is_emulated(self):
-        return self.backend in EMULATED
+def backends_for(metafunc, fixture):
+    names = metafunc.config.getoption("backend") or TESTED
+    names = [name for name in names if name in marked(metafunc, "backends", TESTED)]
+    if metafunc.definition.get_closest_marker("native"):
+        names = [name for name in names if name not in EMULATED]
+    return [n for n in names if fixture != "gpu_backend" or TESTED[n].device_type != "cpu"]
 
-    @property
-    def flushes_subnormals(self):
-        """gfx90a's multipliers take them as zero."""
-        if self.backend == "rocm":
-            return "gfx90a" in torch.cuda.get_device_properties(self.device).gcnArchName
-        return "gfx90a" in self.backend
 
-    def size(self, usual, emulated):
-        return emulated if self.is_emulated else usual
+def formats_for(metafunc):
+    """The name of the test's argument, if it has one, and each value with the schemes it needs."""
+    names = marked(metafunc, "formats", sprat.formats())
+    if "format" in metafunc.fixturenames:
+        return ["format"], [([name], name, [Scheme.of(name)]) for name in names]
+    if "scheme" in metafunc.fixturenames:
+        # Enough to reach every kernel: groups within a K tile, as long as one, and none.
+        schemes = [s for name in names for s in schemes_of(name, (32, 128, None))]
+        return ["scheme"], [([scheme], scheme_id(scheme), [scheme]) for scheme in schemes]
+    return [], [([], "", [*map(Scheme.of, marked(metafunc, "formats", ["w4a16"]))])]
 
 
 def pytest_generate_tests(metafunc):
-    names = metafunc.config.getoption("backend") or list(TESTED)
-    if "target" in metafunc.fixturenames:
-        cases = [
-            pytest.param((name, dtype), id=f"{name}-{dtype_name(dtype)}")
-            for name in names
-            for dtype in (torch.float16, torch.bfloat16, torch.float32)
-            if dtype != torch.float32 or name == "cpu"
-        ]
-        metafunc.parametrize("target", cases, indirect=True)
-    for fixture in {"backend", "gpu_backend"} & set(metafunc.fixturenames):
-        # float16 is the type that every back end takes.
-        chosen = [
-            name for name in names if fixture == "backend" or TESTED[name].device_type != "cpu"
-        ]
-        cases = [pytest.param((name, torch.float16), id=name) for name in chosen]
-        metafunc.parametrize(fixture, cases, indirect=True)
-    if "format" in metafunc.fixturenames:
-        metafunc.parametrize("format", sprat.formats())
-    if "scheme" in metafunc.fixturenames:
-        # Enough to reach every kernel: groups within a block of K, as long as one, and none.
-        schemes = [s for name in sprat.formats() for s in schemes_of(name, (32, 128, None))]
-        metafunc.parametrize("scheme", schemes, ids=scheme_id)
+    arguments, choices = formats_for(metafunc)
+    fixtures = sorted({"target", "backend", "gpu_backend"} & {*metafunc.fixturenames})
+    if not fixtures:
+        if arguments:
+            metafunc.parametrize(arguments, [pytest.param(*v, id=label) for v, label, _ in choices])
+        return
+    names, cases = backends_for(metafunc, fixtures[0]), []
+    # float16 is the type that every back end takes.
+    dtypes = marked(metafunc, "dtypes", FLOAT_ELEMENTS if "target" in fixtures else [torch.float16])
+    absent = [name for name in names if not status_of(name).usable]
+    for name in absent:
+        if name == "cpu" or metafunc.config.getoption("backend"):
+            pytest.fail(str(status_of(name)))
+    for target in (Target(name, dtype) for name in names if name not in absent for dtype in dtypes):
+        words = [target.backend, *[dtype_name(target.dtype)] * ("target" in fixtures)]
+        for values, label, schemes in choices:
+            if all(map(target.is_tested_on, schemes)):
+                case_id = "-".join(filter(None, [*words, label]))
+                cases.append(pytest.param(target, *values, id=case_id))
+    if absent:
+        skip = pytest.mark.skip(reason=f"not usable here: {', '.join(absent)}")
+        cases.append(pytest.param(None, *[None] * len(arguments), id="absent", marks=skip))
+    metafunc.parametrize([*fixtures, *arguments], cases, indirect=fixtures)
 
 
-def format_of(item):
-    parameters = item.callspec.params
-    return parameters["scheme"].format if "scheme" in parameters else parameters.get("format")
-
-
-def pytest_collection_modifyitems(items):
-    """gfx950 runs the code of gfx942, but for FP8."""
-
-    def repeats_gfx942(item):
-        return "[rocm_gfx950" in item.name and not re.search("[-_]fp8|e4m3|e5m2", item.name)
-
-    items[:] = [item for item in items if not repeats_gfx942(item)]
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except RuntimeError as error:
-        if "2:4 sparsity needs compute capability 8.0" in str(error) and "7.5" in str(
-            sprat.backends()
-        ):
-            pytest.skip("7.5 has no sparse tensor cores")
-        if "it runs mxfp8 and mxfp4 alone" in str(error):
-            pytest.skip(LEFT_TO_THE_CORE)
-        raise
+def pytest_report_header():
+    return [str(status_of(name)) for name in TESTED]
 
 
 def forced_target(request):
-    name, dtype = request.param
-    if name.startswith("sm100a") and format_of(request.node) not in (None, "mxfp8", "mxfp4"):
-        pytest.skip(LEFT_TO_THE_CORE)
-    if name in EMULATED and request.node.get_closest_marker("native"):
-        pytest.skip("too slow, or of no meaning, on an emulator")
-    with as_fastest(STAND_INS[name]) if name in STAND_INS else contextlib.nullcontext():
-        target = usable_target(name, dtype, named=bool(request.config.getoption("backend")))
-        with sprat.use_backend(name):
-            yield target
-
-
-def usable_target(name, dtype, named):
-    status = next(status for status in sprat.backends() if status.name == name)
-    if not status.usable:
-        (pytest.fail if named or name == "cpu" else pytest.skip)(str(status))
-    if dtype == torch.bfloat16 and status.detail.endswith("code for 7.5"):
-        pytest.skip("7.5 has no bfloat16")
-    device = torch.empty(0, device=NATIVE_BACKENDS[name].device_type).device
-    return Target(name, device, dtype)
+    with known(request.param.backend), sprat.use_backend(request.param.backend):
+        yield request.param
 
 
 target = pytest.fixture(forced_target, name="target")

@@ -8,12 +8,12 @@ from ctypes import CFUNCTYPE, c_char_p, c_int32, c_int64, c_void_p
 
 import torch
 
+from sprat.formats.by_token import quantize_activations
 from sprat.formats.elements import FLOAT_ELEMENTS
-from sprat.formats.tokens import round_tokens
 from sprat.runtime.libraries import find_library
 from sprat.runtime.packing import pack
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 BAND_BYTES = 1 << 14
 POISON = 0xFF  # NaN in every float type.
 
@@ -30,7 +30,7 @@ Epilogue = structure(
     token_scales=c_void_p, bias=c_void_p, element=c_int32, activation=c_int32, transposed=c_int32
 )
 Problem = structure(
-    weight=c_int64 * 9,
+    weight=c_int64 * 8,
     packed=c_void_p,
     m=c_int64,
     x=c_void_p,
@@ -38,14 +38,15 @@ Problem = structure(
     y=c_void_p,
     element=c_int32,
     epilogue=Epilogue,
+    plan=c_int32,
 )
 Function = CFUNCTYPE(c_char_p, c_void_p, c_void_p, c_void_p)
 Table = structure(
     abi_version=c_int32,
     device_type=c_int32,
-    unused=c_void_p * 9,
+    unused=c_void_p * 10,
     workspace_bytes=Function,
-    run=Function,
+    gemm=Function,
 )
 
 
@@ -93,7 +94,7 @@ def run_guarded(backend, case, x, gap, offset):
     assert table.abi_version == ABI_VERSION
     dtype, epilogue = x.dtype, Epilogue(activation=layer._activation_number)
     if element := case.stored.spec.scheme.input_element:
-        x, token_scales = round_tokens(x, element)
+        x, token_scales = quantize_activations(x, element)
         epilogue.token_scales = bands.around(token_scales).data_ptr()
     if layer.bias is not None:
         epilogue.bias = bands.around(layer.bias.detach()).data_ptr()
@@ -105,6 +106,6 @@ def run_guarded(backend, case, x, gap, offset):
     stream = torch.cuda.current_stream().cuda_stream if x.is_cuda else None
     context, size = ctypes.pointer(Context(x.device.index or 0, stream, in_two_runs)), c_int64()
     assert table.workspace_bytes(problem, context, ctypes.byref(size)) is None
-    assert table.run(problem, bands.poisoned(size.value).data_ptr(), context) is None
+    assert table.gemm(problem, bands.poisoned(size.value).data_ptr(), context) is None
     assert bands.are_untouched(), "a kernel wrote outside its buffers"
     return y.view(len(x), -1)

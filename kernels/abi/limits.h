@@ -14,7 +14,7 @@ inline void check_gpu_limits(const SpratWeight& weight, int element) {
           "it takes at most 2^30 inputs and outputs");
 }
 
-inline void check_gpu_rounding(const SpratRounding& job) {
+inline void check_gpu_activations(const SpratActivations& job) {
   require(job.x_element != SPRAT_FP32, "it takes float16 and bfloat16 inputs, not float32");
   require(job.k <= kLargestDimension, "it takes at most 2^30 inputs");
 }

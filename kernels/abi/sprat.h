@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 5
+#define SPRAT_ABI_VERSION 6
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
 enum SpratElement {
@@ -36,20 +36,32 @@ enum SpratActivation { SPRAT_IDENTITY, SPRAT_RELU, SPRAT_RELU2, SPRAT_GELU, SPRA
 
 enum SpratDeviceType { SPRAT_CPU, SPRAT_GPU };
 
-// An [n, k] weight and its format. Operators take these fields as a list, in this order.
+// One scale for every `group_rows` x `group_k` values.
+typedef struct SpratScale {
+  int16_t element;  // SPRAT_NONE if there is no such scale.
+  int16_t group_rows;
+  int16_t group_k;  // 0 for a whole row.
+} SpratScale;
+
+// How one operand is quantized. Mirrored by `Quant` in python/sprat/formats/quant.py.
+typedef struct SpratQuant {
+  int16_t element;  // SPRAT_NONE for activations that stay as they come.
+  int16_t zero_point;
+  int16_t sparse;  // 1 for 2:4.
+  SpratScale group_scale;
+  SpratScale row_scale;  // Of a weight's channel, or of a token.
+} SpratQuant;
+
+// An [experts, n, k] weight and its format. Operators take its bytes as a list of integers.
 typedef struct SpratWeight {
+  int64_t experts;  // 1 for a dense layer.
   int64_t n;
   int64_t k;
-  int64_t element;
-  int64_t input_element;  // What activations are rounded to, with a scale a token; or SPRAT_NONE.
-  int64_t sparse;         // 1 for 2:4.
-  int64_t scale_element;  // Of the groups; SPRAT_NONE if there are only channel scales.
-  int64_t group_size;     // 0 for one group a channel.
-  int64_t zero_point;
-  int64_t mx_inputs;  // 1 if `run` must round x to MX blocks of the weight's element.
+  SpratQuant quant;
+  SpratQuant activation;
 } SpratWeight;
 
-// The portable form of docs/formats.md: contiguous row-major arrays, null where absent.
+// The portable form of docs/formats.md: contiguous row-major arrays, experts first, or null.
 typedef struct SpratStored {
   void* codes;
   void* scales;
@@ -60,17 +72,17 @@ typedef struct SpratStored {
 
 // activation(sum * token scale * the weight's channel scale + bias)
 typedef struct SpratEpilogue {
-  const float* token_scales;  // [m], if the weight has an input element.
+  const float* token_scales;  // [m], if the activations have a row scale.
   const void* bias;           // [n], or null.
   int32_t bias_element;
   int32_t activation;
-  // For pruned activations, which are the problem's sparse FP8 "weight", with the layer's own as x:
+  // For sparse activations, which are the problem's sparse FP8 "weight", with the layer's own as x:
   // y is then [n, m], and the bias is [m] in fp32.
   int32_t transposed;
 } SpratEpilogue;
 
 // y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
-// If the weight has an input element, x is already rounded to it, one value a byte.
+// Activations with a row scale come quantized, one value a byte. `gemm` quantizes any others.
 typedef struct SpratProblem {
   SpratWeight weight;
   const void* packed;
@@ -78,12 +90,14 @@ typedef struct SpratProblem {
   const void* x;
   int64_t x_stride;  // In elements.
   void* y;
-  int32_t element;  // Of y, and of x unless that is rounded.
+  int32_t element;  // Of y, and of x unless that is quantized.
   SpratEpilogue epilogue;
+  int32_t plan;  // 0 leaves it to the planner, and p forces the p-th of its candidates.
 } SpratProblem;
 
-// Rounds m > 0 tokens of k floats to codes, one a byte and contiguous, and a scale for each token.
-typedef struct SpratRounding {
+// Quantizes m > 0 tokens of k floats to codes, one a byte and contiguous, and a scale for each
+// token.
+typedef struct SpratActivations {
   int64_t m;
   int64_t k;
   const void* x;
@@ -92,15 +106,15 @@ typedef struct SpratRounding {
   int32_t code_element;
   void* codes;
   float* scales;
-} SpratRounding;
+} SpratActivations;
 
 // The same to FP8, keeping two of every four. The result is a packed sparse weight of m channels,
 // at `codes`; `scales` is not used.
-typedef struct SpratPruning {
-  SpratRounding rounding;
+typedef struct SpratSparseActivations {
+  SpratActivations activations;
   int32_t by_magnitude;  // Or else by value.
   int32_t relu2;         // Applied first.
-} SpratPruning;
+} SpratSparseActivations;
 
 typedef void (*SpratRangeTask)(int64_t begin, int64_t end, void* closure);
 
@@ -122,8 +136,10 @@ typedef struct SpratBackend {
 
   // Fails if the back end cannot run on this device; else names the code that would run.
   SpratError (*probe)(int32_t device, const char** kernel);
-  SpratError (*round_tokens)(const SpratRounding* rounding, const SpratContext* context);
-  SpratError (*prune_tokens)(const SpratPruning* pruning, const SpratContext* context);
+  SpratError (*quantize_activations)(const SpratActivations* activations,
+                                     const SpratContext* context);
+  SpratError (*sparsify_activations)(const SpratSparseActivations* job,
+                                     const SpratContext* context);
   // The functions below are called only for weights that this accepts.
   SpratError (*supports)(const SpratWeight* weight, int32_t element, int32_t device);
 
@@ -132,12 +148,15 @@ typedef struct SpratBackend {
                      const SpratContext* context);
   SpratError (*unpack)(const SpratWeight* weight, const void* from, const SpratStored* to,
                        const SpratContext* context);
+  // To a contiguous, 16-byte aligned [experts, n, k] array of this float element.
+  SpratError (*dequantize)(const SpratWeight* weight, const void* from, void* to, int32_t element,
+                           const SpratContext* context);
 
   // The workspace is the caller's, uninitialised, 64-byte aligned, and used by this call alone.
   // Its size may be asked for before x exists: a null x is then one that will be aligned.
   SpratError (*workspace_bytes)(const SpratProblem* problem, const SpratContext* context,
                                 int64_t* bytes);
-  SpratError (*run)(const SpratProblem* problem, void* workspace, const SpratContext* context);
+  SpratError (*gemm)(const SpratProblem* problem, void* workspace, const SpratContext* context);
 } SpratBackend;
 
 const SpratBackend* sprat_backend(void);

@@ -12,7 +12,7 @@ inline void require(bool condition, const char* cause) {
   if (!condition) throw std::runtime_error(cause);
 }
 
-constexpr const char* kNoKernel = "it has no kernel for this format";
+constexpr const char* kNoSuchPlan = "it has no plan of that number";
 
 template <class Call>
 SpratError guarded(Call&& call) noexcept {
@@ -40,11 +40,11 @@ constexpr SpratBackend table_of(const char* architectures) {
           *kernel = text.c_str();
         });
       },
-      [](const SpratRounding* rounding, const SpratContext* where) {
-        return guarded([&] { Backend::round_tokens(*rounding, *where); });
+      [](const SpratActivations* activations, const SpratContext* where) {
+        return guarded([&] { Backend::quantize_activations(*activations, *where); });
       },
-      [](const SpratPruning* pruning, const SpratContext* where) {
-        return guarded([&] { Backend::prune_tokens(*pruning, *where); });
+      [](const SpratSparseActivations* job, const SpratContext* where) {
+        return guarded([&] { Backend::sparsify_activations(*job, *where); });
       },
       [](const SpratWeight* weight, int32_t element, int32_t device) {
         return guarded([&] { Backend::check_support(*weight, element, device); });
@@ -57,11 +57,15 @@ constexpr SpratBackend table_of(const char* architectures) {
          const SpratContext* where) {
         return guarded([&] { Backend::unpack(*weight, from, *to, *where); });
       },
+      [](const SpratWeight* weight, const void* from, void* to, int32_t element,
+         const SpratContext* where) {
+        return guarded([&] { Backend::dequantize(*weight, from, to, element, *where); });
+      },
       [](const SpratProblem* problem, const SpratContext* where, int64_t* bytes) {
         return guarded([&] { *bytes = Backend::workspace_bytes(*problem, *where); });
       },
       [](const SpratProblem* problem, void* workspace, const SpratContext* where) {
-        return guarded([&] { Backend::run(*problem, workspace, *where); });
+        return guarded([&] { Backend::gemm(*problem, workspace, *where); });
       },
   };
 }

@@ -1,11 +1,11 @@
-// Operators that take activations: the multiply, and the rounding that may come before it.
+// Operators that take activations: the multiply, and the quantizing that may come before it.
 #include <torch/csrc/stable/library.h>
 
 #include "binding/checks.h"
 #include "binding/registry.h"
 #include "binding/text.h"
-#include "numeric/elements.h"
-#include "numeric/pruning.h"
+#include "numeric/sparsity.h"
+#include "numeric/stored.h"
 
 namespace sprat {
 namespace {
@@ -19,76 +19,77 @@ Fields sizes_ending_in(const Tensor& x, int64_t last) {
 }
 
 // All but where the result goes. `x` may be replaced by a copy.
-SpratRounding rounding_of(Tensor& x, int32_t element) {
+SpratActivations activations_of(Tensor& x, int32_t element) {
   const int64_t k = x.sizes().back(), stride = make_rows(x);
   return {x.numel() / k, k,       x.data_ptr(), stride, float_element(x, "the input"),
           element,       nullptr, nullptr};
 }
 
-std::tuple<Tensor, Tensor> round_tokens(Tensor x, Text name, int64_t element) {
+std::tuple<Tensor, Tensor> quantize_activations(Tensor x, Text name, int64_t element) {
   const SpratBackend& backend = loaded_backend(name);
   check(x.dim() > 0 && x.sizes().back() > 0, "the input's last dimension is empty");
   const DeviceScope scope(x, backend);
-  SpratRounding job = rounding_of(x, element);
+  SpratActivations job = activations_of(x, element);
   const Tensor codes = allocate_beside(x, sizes_ending_in(x, job.k), dtype_of(element));
   const Tensor scales = allocate_beside(x, sizes_ending_in(x, 1), dtype_of(SPRAT_FP32));
   job.codes = codes.data_ptr(), job.scales = static_cast<float*>(scales.data_ptr());
-  if (job.m > 0) check_backend(backend.round_tokens(&job, scope.context()));
+  if (job.m > 0) check_backend(backend.quantize_activations(&job, scope.context()));
   return {codes, scales};
 }
 
-Tensor prune_tokens(Tensor x, Text name, int64_t element, bool by_magnitude, bool relu2) {
+Tensor sparsify_activations(Tensor x, Text name, int64_t element, bool by_magnitude, bool relu2) {
   const SpratBackend& backend = loaded_backend(name);
   check(x.dim() > 0 && x.sizes().back() > 0 && is_fp8(element),
         "only tokens of some inputs can be pruned, to FP8");
   const DeviceScope scope(x, backend);
-  SpratPruning job{rounding_of(x, element), by_magnitude, relu2};
-  const SpratWeight weight = pruned_as_weight(job.rounding);
-  check_backend(backend.supports(&weight, job.rounding.x_element, scope.context()->device));
+  SpratSparseActivations job{activations_of(x, element), by_magnitude, relu2};
+  const SpratWeight weight = activations_as_weight(job.activations);
+  check_backend(backend.supports(&weight, job.activations.x_element, scope.context()->device));
   Tensor packed = allocate_beside(x, {backend.packed_bytes(&weight)}, aoti_torch_dtype_uint8());
-  job.rounding.codes = packed.data_ptr();
-  if (weight.n > 0) check_backend(backend.prune_tokens(&job, scope.context()));
+  job.activations.codes = packed.data_ptr();
+  if (weight.n > 0) check_backend(backend.sparsify_activations(&job, scope.context()));
   return packed;
 }
 
-// Rounded tokens are their codes and then their scales, each as aligned as a workspace.
+// Quantized tokens are their codes and then their scales, each as aligned as a workspace.
 int64_t code_bytes(const SpratProblem& problem) {
   return round_up(problem.m * problem.weight.k, kRoomAlignment);
 }
-int64_t rounded_bytes(const SpratProblem& problem) {
+int64_t quantized_bytes(const SpratProblem& problem) {
   return code_bytes(problem) + round_up(problem.m * sizeof(float), kRoomAlignment);
 }
 
-void round_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const DeviceScope& scope,
-                 SpratProblem& problem) {
-  SpratRounding job = rounding_of(x, problem.weight.input_element);
+void quantize_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const DeviceScope& scope,
+                    SpratProblem& problem) {
+  SpratActivations job = activations_of(x, token_element(problem.weight));
   problem.x = job.codes = room;
   problem.epilogue.token_scales = job.scales = reinterpret_cast<float*>(room + code_bytes(problem));
-  check_backend(backend.round_tokens(&job, scope.context()));
+  check_backend(backend.quantize_activations(&job, scope.context()));
 }
 
-// One allocation holds the rounded input and the workspace, since each costs microseconds. Torch's
-// allocator is ordered by stream and known to CUDA graphs, so no two calls share it.
+// One allocation holds the quantized input and the workspace, since each costs microseconds.
+// Torch's allocator is ordered by stream and known to CUDA graphs, so no two calls share it.
 void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, SpratProblem& problem) {
-  const bool rounds = problem.weight.input_element && !problem.epilogue.token_scales;
-  problem.x_stride = rounds ? problem.weight.k : make_rows(x);
-  problem.x = rounds ? nullptr : x.data_ptr();
+  const bool quantizes = token_element(problem.weight) && !problem.epilogue.token_scales;
+  problem.x_stride = quantizes ? problem.weight.k : make_rows(x);
+  problem.x = quantizes ? nullptr : x.data_ptr();
   int64_t workspace_bytes = 0;
   check_backend(backend.workspace_bytes(&problem, scope.context(), &workspace_bytes));
-  const int64_t input_bytes = rounds ? rounded_bytes(problem) : 0;
+  const int64_t input_bytes = quantizes ? quantized_bytes(problem) : 0;
   MaybeTensor room;
   if (const int64_t bytes = input_bytes + workspace_bytes) {
     room = allocate_beside(x, {bytes}, aoti_torch_dtype_uint8());
   }
   auto* const start = static_cast<uint8_t*>(room ? room->data_ptr() : nullptr);
-  if (rounds) round_input(x, start, backend, scope, problem);
-  check_backend(backend.run(&problem, start + input_bytes, scope.context()));
+  if (quantizes) quantize_input(x, start, backend, scope, problem);
+  check_backend(backend.gemm(&problem, start + input_bytes, scope.context()));
 }
 
-// With `token_scales`, x is already rounded, and y is of the element `output`. SpratEpilogue
+// With `token_scales`, x is already quantized, and y is of the element `output`. SpratEpilogue
 // says what `transposed` means.
 Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields fields,
-              int64_t activation, MaybeTensor token_scales, int64_t output, bool transposed) {
+              int64_t activation, MaybeTensor token_scales, int64_t output, bool transposed,
+              int64_t plan) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};
   const SpratWeight& weight = problem.weight = weight_from(fields);
@@ -96,13 +97,13 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
         weight.k, ", not ", x.dim() > 0 ? x.sizes().back() : 0);
   const DeviceScope scope(packed, backend);
   problem.packed = checked_packed(packed, backend, weight, x);
-  problem.m = x.numel() / weight.k;
+  problem.m = x.numel() / weight.k, problem.plan = plan;
   problem.element = token_scales ? output : int64_t{float_element(x, "the input")};
   check_backend(backend.supports(&weight, problem.element, scope.context()->device));
   SpratEpilogue& epilogue = problem.epilogue;
   epilogue.activation = activation, epilogue.transposed = transposed;
-  check(!transposed ||
-            (weight.sparse && is_fp8(weight.element) && (!bias || holds(*bias, SPRAT_FP32))),
+  check(!transposed || (weight.quant.sparse && is_fp8(weight.quant.element) &&
+                        (!bias || holds(*bias, SPRAT_FP32))),
         "only a sparse FP8 product, with a float32 bias, can be transposed");
   if (bias) {
     if (!bias->is_contiguous()) bias = torch::stable::contiguous(*bias);
@@ -111,7 +112,7 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
     epilogue.bias_element = float_element(*bias, "the bias");
   }
   if (token_scales) {
-    check(holds(x, weight.input_element) && holds(*token_scales, SPRAT_FP32),
+    check(holds(x, token_element(weight)) && holds(*token_scales, SPRAT_FP32),
           "the activations are not of this format's types");
     if (!token_scales->is_contiguous()) token_scales = torch::stable::contiguous(*token_scales);
     epilogue.token_scales =
@@ -127,20 +128,21 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("round_tokens", TORCH_BOX(&round_tokens));
-  library.impl("prune_tokens", TORCH_BOX(&prune_tokens));
+  library.impl("quantize_activations", TORCH_BOX(&quantize_activations));
+  library.impl("sparsify_activations", TORCH_BOX(&sparsify_activations));
   library.impl("linear", TORCH_BOX(&linear));
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
-  library.def("round_tokens(Tensor x, str backend, int element) -> (Tensor, Tensor)");
+  library.def("quantize_activations(Tensor x, str backend, int element) -> (Tensor, Tensor)");
   library.def(
-      "prune_tokens(Tensor x, str backend, int element, bool by_magnitude, bool relu2) -> Tensor");
+      "sparsify_activations(Tensor x, str backend, int element, bool by_magnitude, bool relu2) -> "
+      "Tensor");
   library.def(
       "linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec, int activation, "
-      "Tensor? token_scales=None, int output=0, bool transposed=False) -> Tensor");
+      "Tensor? token_scales=None, int output=0, bool transposed=False, int plan=0) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }

@@ -1,4 +1,4 @@
-// Operators between the portable form and a back end's own.
+// Operators between the portable form and a back end's own, and from that to floats.
 #include <torch/csrc/stable/library.h>
 
 #include "binding/checks.h"
@@ -11,18 +11,16 @@ namespace {
 
 // The parts that the format has, in the order of SpratStored.
 SpratStored stored_from(const SpratWeight& weight, const std::vector<Tensor>& parts) {
-  const int64_t groups = weight.n * group_count(weight, weight.k);
+  const StoredBytes sizes(weight);
   auto part = parts.begin();
   const auto next = [&](int64_t bytes, const char* name) -> void* {
     if (bytes == 0) return nullptr;
     check(part != parts.end(), name, " are missing");
-    return checked_bytes(*part++, bytes, parts[0], name);
+    return checked_bytes(*part++, weight.experts * bytes, parts[0], name);
   };
-  return {next(weight.n * stored_row_bytes(weight), "the codes"),
-          next(groups * bits_of(weight.scale_element) / 8, "the scales"),
-          next(groups * weight.zero_point, "the zero points"),
-          next(has_channel_scales(weight) * weight.n * sizeof(float), "the channel scales"),
-          next(weight.n * position_row_bytes(weight), "the positions")};
+  return {next(sizes.codes, "the codes"), next(sizes.scales, "the scales"),
+          next(sizes.zeros, "the zero points"), next(sizes.channel_scales, "the channel scales"),
+          next(sizes.positions, "the positions")};
 }
 
 Tensor pack(std::vector<Tensor> parts, Text name, Fields fields) {
@@ -45,9 +43,22 @@ void unpack(Tensor packed, std::vector<Tensor> parts, Text name, Fields fields) 
                                scope.context()));
 }
 
+// To [experts, n, k].
+Tensor dequantize(Tensor packed, Text name, Fields fields, int64_t element) {
+  const SpratBackend& backend = loaded_backend(name);
+  const SpratWeight weight = weight_from(fields);
+  check(element == SPRAT_FP32 || is_half(element), "weights are dequantized only to floats");
+  const DeviceScope scope(packed, backend);
+  const void* from = checked_packed(packed, backend, weight, packed);
+  Tensor values = allocate_beside(packed, {weight.experts, weight.n, weight.k}, dtype_of(element));
+  check_backend(backend.dequantize(&weight, from, values.data_ptr(), element, scope.context()));
+  return values;
+}
+
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("pack", TORCH_BOX(&pack));
   library.impl("unpack", TORCH_BOX(&unpack));
+  library.impl("dequantize", TORCH_BOX(&dequantize));
 }
 
 }  // namespace
@@ -55,6 +66,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def("pack(Tensor[] parts, str backend, int[] spec) -> Tensor");
   library.def("unpack(Tensor packed, Tensor(a!)[] parts, str backend, int[] spec) -> ()");
+  library.def("dequantize(Tensor packed, str backend, int[] spec, int element) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }

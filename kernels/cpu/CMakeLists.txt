@@ -1,4 +1,4 @@
-sprat_add_backend(cpu ${CMAKE_SYSTEM_PROCESSOR} backend.cpp layout.cpp portable.cpp)
+sprat_add_backend(cpu ${CMAKE_SYSTEM_PROCESSOR} backend.cpp dequantize.cpp layout.cpp portable.cpp)
 target_compile_options(sprat_cpu PRIVATE -O3 -ffp-contract=fast -fno-trapping-math)
 # The quantizers are in this file, and must round as the reference does.
 set_source_files_properties(backend.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

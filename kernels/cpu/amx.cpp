@@ -36,10 +36,10 @@ struct Amx : Base {
     _tile_dpbf16ps(vector, 4, tile);          \
   }
 
-  // sums = x panel, for 16 tokens and a strip.
-  SPRAT_INLINE static void multiply_matrices(typename Base::Sums (*sums)[4], const Input* x,
-                                             const Operand* panel, int inputs) {
-    constexpr int kXStride = kBlockInputs * sizeof(Input), kStride = 4 * sizeof(Operand);
+  // accumulators = x panel, for 16 tokens and a strip.
+  SPRAT_INLINE static void multiply_matrices(typename Base::Accumulators (*accumulators)[4],
+                                             const Input* x, const Operand* panel, int inputs) {
+    constexpr int kXStride = kTileK * sizeof(Input), kStride = 4 * sizeof(Operand);
     asm volatile("" ::: "memory");  // GCC does not know that tile loads read memory.
     _tile_zero(0);
     _tile_zero(1);
@@ -53,10 +53,10 @@ struct Amx : Base {
       SPRAT_MULTIPLY(2, 7);
       SPRAT_MULTIPLY(3, 5);
     }
-    _tile_stored(0, &sums[0][0], kStride);
-    _tile_stored(1, &sums[0][1], kStride);
-    _tile_stored(2, &sums[0][2], kStride);
-    _tile_stored(3, &sums[0][3], kStride);
+    _tile_stored(0, &accumulators[0][0], kStride);
+    _tile_stored(1, &accumulators[0][1], kStride);
+    _tile_stored(2, &accumulators[0][2], kStride);
+    _tile_stored(3, &accumulators[0][3], kStride);
   }
 };
 

@@ -52,9 +52,10 @@ struct ShortPairs : IntegerLanes<8, 16> {
     return step % 2 ? Words(_mm256_srli_epi16(__m256i(bytes), 8)) : bytes & 0x00ff00ff;
   }
 
-  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
-    return sums +
-           Sums(_mm256_madd_epi16(__m256i(weights), _mm256_set1_epi32(load_vector<int32_t>(x))));
+  SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Operand weights,
+                                                const Input* x) {
+    return accumulators + Accumulators(_mm256_madd_epi16(
+                              __m256i(weights), _mm256_set1_epi32(load_vector<int32_t>(x))));
   }
 };
 

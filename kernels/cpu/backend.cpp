@@ -4,12 +4,13 @@
 
 #include <cstdlib>
 
-#include "abi/table.h"
+#include "abi/formats.h"
 #include "cpu/layout.h"
 #include "cpu/paths.h"
-#include "cpu/prune_tokens.h"
-#include "cpu/round_tokens.h"
+#include "cpu/quantize_activations.h"
+#include "cpu/sparsify_activations.h"
 #include "cpu/staging.h"
+#include "numeric/experts.h"
 
 namespace sprat::cpu {
 namespace {
@@ -68,14 +69,12 @@ const Path& chosen_path() {
 
 Gemm* gemm_for(const SpratWeight& weight, int x_element) {
   const Path& path = chosen_path();
-  const int input = weight.input_element;
-  const bool fits_bf16 = is_fp8(input) || weight.mx_inputs ||
-                         (x_element == SPRAT_BF16 && weight.element != SPRAT_FP16);
-  Gemm* const gemm = (is_integer(input) ? path.integers
-                      : fits_bf16       ? path.bf16
-                                        : path.floats)(weight);
-  require(gemm, kNoKernel);
-  return gemm;
+  const int input = token_element(weight);
+  const bool fits_bf16 = is_fp8(input) || has_mx_activations(weight) ||
+                         (x_element == SPRAT_BF16 && weight.quant.element != SPRAT_FP16);
+  return (is_integer(input) ? path.integers
+          : fits_bf16       ? path.bf16
+                            : path.floats)(format_number(weight));
 }
 
 struct Backend {
@@ -84,8 +83,8 @@ struct Backend {
 
   static std::string probe(int) { return chosen_path().name; }
 
-  static constexpr auto round_tokens = cpu::round_tokens;
-  static constexpr auto prune_tokens = cpu::prune_tokens;
+  static constexpr auto quantize_activations = cpu::quantize_activations;
+  static constexpr auto sparsify_activations = cpu::sparsify_activations;
 
   static void check_support(const SpratWeight& weight, int element, int) {
     gemm_for(weight, element);
@@ -94,12 +93,14 @@ struct Backend {
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }
   static constexpr auto pack = cpu::pack;
   static constexpr auto unpack = cpu::unpack;
+  static constexpr auto dequantize = cpu::dequantize;
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext&) {
+    require(problem.plan == 0, kNoSuchPlan);
     return staging_bytes(problem);
   }
 
-  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+  static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     gemm_for(problem.weight, problem.element)(problem, workspace, context);
   }
 };
@@ -107,4 +108,4 @@ struct Backend {
 }  // namespace
 }  // namespace sprat::cpu
 
-SPRAT_EXPORT_BACKEND(sprat::cpu::Backend)
+SPRAT_EXPORT_BACKEND(sprat::ForEachExpert<sprat::cpu::Backend>)

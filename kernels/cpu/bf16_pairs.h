@@ -1,5 +1,5 @@
 // Traits for bf16 inputs on AVX-512's dot product, which takes two inputs a lane. Nothing is
-// rounded: every decoded weight is exact in bf16, and the sums are fp32.
+// rounded: every decoded weight is exact in bf16, and the accumulators are fp32.
 #pragma once
 
 #include <immintrin.h>
@@ -41,8 +41,10 @@ struct Bf16Pairs : FloatLanes<16, 32> {
     return Operand(_mm512_permutexvar_epi16(__m512i(indices), __m512i(kValues)));
   }
 
-  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
-    return _mm512_dpbf16_ps(sums, weights, Operand(_mm512_set1_epi32(load_vector<int32_t>(x))));
+  SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Operand weights,
+                                                const Input* x) {
+    return _mm512_dpbf16_ps(accumulators, weights,
+                            Operand(_mm512_set1_epi32(load_vector<int32_t>(x))));
   }
 };
 

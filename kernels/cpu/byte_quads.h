@@ -11,17 +11,22 @@ template <int Lanes, int Registers>
 struct ByteQuads : IntegerLanes<Lanes, Registers> {
   static constexpr int kOperandDepth = 4;
 
-  using Sums = typename IntegerLanes<Lanes, Registers>::Sums;
+  using Accumulators = typename IntegerLanes<Lanes, Registers>::Accumulators;
   using Input = int8_t;
 
-  SPRAT_INLINE static Sums operand(auto bytes_of_quad, int step) { return bytes_of_quad(step); }
+  SPRAT_INLINE static Accumulators operand(auto bytes_of_quad, int step) {
+    return bytes_of_quad(step);
+  }
 
-  SPRAT_INLINE static Sums multiply_add(Sums sums, Sums weights, const Input* x) {
-    const Sums inputs = Sums{} + load_vector<uint32_t>(x);
+  SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Accumulators weights,
+                                                const Input* x) {
+    const Accumulators inputs = Accumulators{} + load_vector<uint32_t>(x);
     if constexpr (Lanes == 16) {
-      return Sums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(inputs)));
+      return Accumulators(
+          _mm512_dpbusd_epi32(__m512i(accumulators), __m512i(weights), __m512i(inputs)));
     } else {
-      return Sums(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), __m256i(inputs)));
+      return Accumulators(
+          _mm256_dpbusd_avx_epi32(__m256i(accumulators), __m256i(weights), __m256i(inputs)));
     }
   }
 };

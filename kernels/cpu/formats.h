@@ -1,6 +1,7 @@
 // The decoder that each format has here.
 #pragma once
 
+#include "abi/formats.h"
 #include "cpu/gemm.h"
 #include "cpu/paths.h"
 
@@ -16,45 +17,46 @@ struct E2m1Floats : DecoderBase<Isa, 4> {
   }
 };
 
-template <class Isa, bool Sparse>
-Gemm* float_gemm(int element, Scaling scaling, int input) {
+// Null for a format that the other family multiplies.
+template <class Isa, bool Integers, int Number>
+constexpr Gemm* gemm_for_format() {
   using enum Scaling;
-  if (is_fp8(element) && scaling == kNoGroups && is_fp8(input))
-    return gemm<NarrowFloats<Isa, 8>, Sparse>;
-  if (input != SPRAT_NONE) return nullptr;
-  if (element == SPRAT_INT4 && scaling == kHalves) return gemm<Differences<Isa, 4>, Sparse>;
-  if (element == SPRAT_INT8 && scaling == kHalves) return gemm<Differences<Isa, 8>, Sparse>;
-  if constexpr (Sparse) {
-    if (element == SPRAT_BF16 && scaling == kNoGroups) return gemm<Bf16Floats<Isa>, true>;
-    if (element == SPRAT_FP16 && scaling == kNoGroups) return gemm<NarrowFloats<Isa, 16>, true>;
-  } else {
-    if (element == SPRAT_E2M1 && (scaling == kMx || scaling == kNvfp4))
-      return gemm<E2m1Floats<Isa>>;
-    if (element == SPRAT_E4M3 && scaling == kMx) return gemm<NarrowFloats<Isa, 8>>;
-    if (bits_of(element) == 5 && scaling == kNoGroups) return gemm<NarrowFloats<Isa, 5>>;
-    if (bits_of(element) == 6 && scaling == kNoGroups) return gemm<NarrowFloats<Isa, 6>>;
-  }
-  return nullptr;
-}
-
-template <class Isa>
-Gemm* gemm_of_floats(const SpratWeight& weight) {
-  const auto choose = weight.sparse ? float_gemm<Isa, true> : float_gemm<Isa, false>;
-  return choose(weight.element, scaling_of(weight), weight.input_element);
-}
-
-template <class Isa>
-Gemm* gemm_of_integers(const SpratWeight& weight) {
-  using enum Scaling;
-  const Scaling scaling = scaling_of(weight);
-  const int element = weight.element, input = weight.input_element;
-  if (element == SPRAT_INT8 && scaling == kNoGroups && input == SPRAT_INT8)
-    return weight.sparse ? gemm<Bytes<Isa, 8>, true> : gemm<Bytes<Isa, 8>>;
-  if (weight.sparse) return nullptr;
-  if (element == SPRAT_INT4 && scaling == kNoGroups) return gemm<Bytes<Isa, 4>>;
-  if (element == SPRAT_INT4 && scaling == kTwoLevels && input == SPRAT_INT8)
+  constexpr Format kFormat = kFormats[Number];
+  constexpr Scaling kScaling = scaling_of(kFormat);
+  constexpr int kElement = kFormat.quant.element, kBits = bits_of(kElement);
+  constexpr bool kSparse = kFormat.quant.sparse;
+  static_assert(kScaling != kUnknown, "the layout has no room for this format's scales");
+  if constexpr (Integers != is_integer(token_element(kFormat))) {
+    return nullptr;
+  } else if constexpr (Integers && kScaling == kTwoLevels) {
+    static_assert(kElement == SPRAT_INT4 && !kSparse);
     return gemm<TwoLevelBytes<Isa>>;
-  return nullptr;
+  } else if constexpr (Integers) {
+    static_assert(is_integer(kElement) && kScaling == kChannels);
+    return gemm<Bytes<Isa, kBits>, kSparse>;
+  } else if constexpr (is_integer(kElement)) {
+    static_assert(kScaling == kHalves);
+    return gemm<Differences<Isa, kBits>, kSparse>;
+  } else if constexpr (kElement == SPRAT_BF16) {
+    return gemm<Bf16Floats<Isa>, kSparse>;
+  } else if constexpr (kElement == SPRAT_E2M1) {
+    return gemm<E2m1Floats<Isa>, kSparse>;
+  } else {
+    return gemm<NarrowFloats<Isa, kBits>, kSparse>;
+  }
 }
+
+template <class Isa, bool Integers>
+Gemm* gemm_of(int format) {
+  return []<int... Numbers>(int number, std::integer_sequence<int, Numbers...>) {
+    static constexpr Gemm* kGemms[] = {gemm_for_format<Isa, Integers, Numbers>()...};
+    return kGemms[number];
+  }(format, std::make_integer_sequence<int, kFormatCount>{});
+}
+
+template <class Isa>
+constexpr GemmFor* gemm_of_floats = gemm_of<Isa, false>;
+template <class Isa>
+constexpr GemmFor* gemm_of_integers = gemm_of<Isa, true>;
 
 }  // namespace sprat::cpu

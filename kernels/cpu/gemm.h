@@ -13,15 +13,16 @@ template <class Decoder, bool Sparse>
 class StripGemm {
   using Isa = typename Decoder::Lanes;
   using Row = cpu::Row<typename Isa::Words, Decoder::kBits, Sparse>;
-  using Sums = StripSums<Isa>;
+  using Accumulators = StripAccumulators<Isa>;
   using Operand = typename Isa::Operand;
 
-  static constexpr int kStripVectors = Sums::kStripVectors, kTileVectors = Sums::kTileVectors;
+  static constexpr int kStripVectors = Accumulators::kStripVectors,
+                       kTileVectors = Accumulators::kTileVectors;
   static constexpr int kRowBytes = Row::kShape.bytes();
   // Up to this many tokens, weights are decoded in registers as they are used. For more, a run is
   // decoded once into a panel.
   static constexpr int kDirectTokens = Isa::kMatrixTokens ? 2 : 4;
-  // One token needs this many independent sums to cover the latency of a multiply-add.
+  // One token needs this many independent accumulators to cover the latency of a multiply-add.
   static constexpr int kLoneTokenVectors = 4;
 
   struct Run {
@@ -47,23 +48,23 @@ class StripGemm {
       : problem_(problem),
         layout_(problem.weight),
         packed_(static_cast<const uint8_t*>(problem.packed)) {
-    sums_.tokens = tokens;
+    accumulators_.tokens = tokens;
   }
 
   void multiply(int64_t strip, const typename Isa::Input* staged) {
     const SpratWeight& weight = problem_.weight;
     [[maybe_unused]] const typename Isa::ThreadScope scope;
-    const int64_t group_size =
-        weight.group_size ? weight.group_size : round_up(weight.k, kBlockInputs);
-    const int run_inputs = at_most(group_size, kBlockInputs), tokens = sums_.tokens;
-    __builtin_memset(sums_.totals, 0, tokens * sizeof sums_.totals[0]);
+    const int64_t group_size = weight.quant.group_scale.group_k ? weight.quant.group_scale.group_k
+                                                                : round_up(weight.k, kTileK);
+    const int run_inputs = at_most(group_size, kTileK), tokens = accumulators_.tokens;
+    __builtin_memset(accumulators_.totals, 0, tokens * sizeof accumulators_.totals[0]);
 
     Run run;
     for (int64_t k = 0, group = 0; k < weight.k; k += run_inputs) {
       if (k == group * group_size) load_group(run, packed_ + layout_.record_offset(strip, group++));
       run.codes = packed_ + layout_.row_offset(strip, k / kRowInputs);
-      sums_.x = staged + k / kBlockInputs * tokens * kBlockInputs + k % kBlockInputs;
-      sums_.rows = ceil_div(at_most(weight.k - k, run_inputs), kRowInputs);
+      accumulators_.x = staged + k / kTileK * tokens * kTileK + k % kTileK;
+      accumulators_.rows = ceil_div(at_most(weight.k - k, run_inputs), kRowInputs);
       if (tokens == 1) {
         add_directly<1, kLoneTokenVectors>(run);
       } else if (tokens <= kDirectTokens) {
@@ -78,20 +79,21 @@ class StripGemm {
 
   void store(int64_t strip, int64_t first_token, const int32_t* input_sums) const {
     const StripWriter<Isa> writer(problem_, layout_, strip);
-    for (int token = 0; token < sums_.tokens; ++token) {
+    for (int token = 0; token < accumulators_.tokens; ++token) {
       float values[kStripChannels];
       for (int vector = 0; vector < kStripVectors; ++vector) {
-        const typename Isa::Floats sums = true_sums(sums_.totals[token][vector], input_sums[token]);
-        __builtin_memcpy(values + vector * Isa::kLanes, &sums, sizeof sums);
+        const typename Isa::Floats accumulators =
+            true_sums(accumulators_.totals[token][vector], input_sums[token]);
+        __builtin_memcpy(values + vector * Isa::kLanes, &accumulators, sizeof accumulators);
       }
       writer.write(first_token + token, values);
     }
   }
 
  private:
-  SPRAT_INLINE static typename Isa::Floats true_sums(typename Isa::Sums totals,
+  SPRAT_INLINE static typename Isa::Floats true_sums(typename Isa::Accumulators totals,
                                                      uint32_t input_sum) {
-    if constexpr (Sums::kIsFloat) {
+    if constexpr (Accumulators::kIsFloat) {
       return totals;
     } else {
       return __builtin_convertvector(typename Isa::Ints(totals - Decoder::kOffset * input_sum),
@@ -100,13 +102,13 @@ class StripGemm {
   }
 
   SPRAT_INLINE void load_group(Run& run, const uint8_t* record) {
-    const int element = problem_.weight.scale_element;
-    if constexpr (Sums::kIsFloat) {
+    const int element = problem_.weight.quant.group_scale.element;
+    if constexpr (Accumulators::kIsFloat) {
       float scales[kStripChannels];
       for (int channel = 0; channel < kStripChannels; ++channel) {
         scales[channel] = element ? load_scale(record, element, channel) : 1;
       }
-      __builtin_memcpy(sums_.scales, scales, sizeof scales);
+      __builtin_memcpy(accumulators_.scales, scales, sizeof scales);
     }
     for (int vector = 0; vector < kStripVectors; ++vector) {
       run.decoders[vector].load_group(problem_.weight,
@@ -134,10 +136,10 @@ class StripGemm {
   template <int Tokens, int Vectors>
   SPRAT_INLINE void add_directly(const Run& run) {
     for (int vector = 0; vector < kStripVectors; vector += Vectors) {
-      sums_.template add_tile<Tokens, Vectors>(sums_.tokens, 0, vector,
-                                               [&](int row) __attribute__((always_inline)) {
-                                                 return run.template weights<Vectors>(row, vector);
-                                               });
+      accumulators_.template add_tile<Tokens, Vectors>(
+          accumulators_.tokens, 0, vector, [&](int row) __attribute__((always_inline)) {
+            return run.template weights<Vectors>(row, vector);
+          });
     }
   }
 
@@ -148,37 +150,37 @@ class StripGemm {
         // Made in place: a copy would go through memory, and stall on its own stores.
         return [this, row, weights = run.template weights<kTileVectors>(row, vector)](
                    int step, int v) __attribute__((always_inline)) {
-          return sums_.panel[row][step][v] = weights(step, v);
+          return accumulators_.panel[row][step][v] = weights(step, v);
         };
       };
-      sums_.template add_tile<kDirectTokens, kTileVectors>(kDirectTokens, 0, vector,
-                                                           decode_and_keep);
-      sums_.add_panel(kDirectTokens, vector);
+      accumulators_.template add_tile<kDirectTokens, kTileVectors>(kDirectTokens, 0, vector,
+                                                                   decode_and_keep);
+      accumulators_.add_panel(kDirectTokens, vector);
     }
   }
 
   SPRAT_INLINE void add_with_matrix_unit(const Run& run) {
-    const int skipped = sums_.rows_before_run();
-    for (int row = 0, rows = sums_.rows; row < rows; ++row) {
+    const int skipped = accumulators_.rows_before_run();
+    for (int row = 0, rows = accumulators_.rows; row < rows; ++row) {
       const auto weights = run.template weights<kStripVectors>(row, 0);
       SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
         // Through registers, or each store would make the compiler load the word again.
-        Operand decoded[Sums::kRowSteps];
-        SPRAT_UNROLL for (int step = 0; step < Sums::kRowSteps; ++step) {
+        Operand decoded[Accumulators::kRowSteps];
+        SPRAT_UNROLL for (int step = 0; step < Accumulators::kRowSteps; ++step) {
           decoded[step] = weights(step, v);
         }
-        SPRAT_UNROLL for (int step = 0; step < Sums::kRowSteps; ++step) {
-          sums_.panel[skipped + row][step][v] = decoded[step];
+        SPRAT_UNROLL for (int step = 0; step < Accumulators::kRowSteps; ++step) {
+          accumulators_.panel[skipped + row][step][v] = decoded[step];
         }
       }
     }
-    sums_.add_panel_on_matrix_unit();
+    accumulators_.add_panel_on_matrix_unit();
   }
 
   const SpratProblem problem_;
   const Layout layout_;
   const uint8_t* const packed_;
-  Sums sums_;
+  Accumulators accumulators_;
 };
 
 template <class Decoder, bool Sparse = false>
@@ -189,8 +191,8 @@ void gemm(const SpratProblem& problem, void* workspace, const SpratContext& cont
   for (int64_t first = 0; first < problem.m; first += kBatchTokens) {
     const int tokens = at_most(problem.m - first, kBatchTokens);
     parallel_each(context, tokens, k, [&](int64_t token) {
-      input_sums[token] = stage_token<Decoder>(
-          problem, first + token, staged + token * kBlockInputs, tokens * kBlockInputs);
+      input_sums[token] =
+          stage_token<Decoder>(problem, first + token, staged + token * kTileK, tokens * kTileK);
     });
     parallel_each(context, Layout(problem.weight).strips, k * tokens * kStripChannels,
                   [&](int64_t strip) {

@@ -39,8 +39,8 @@ template <int Lanes, int Registers>
 struct FloatLanes : Vectors<Lanes, Registers> {
   using Words = typename Vectors<Lanes, Registers>::Words;
   using Ints = typename Vectors<Lanes, Registers>::Ints;
-  using Sums = typename Vectors<Lanes, Registers>::Floats;
-  using Operand = Sums;
+  using Accumulators = typename Vectors<Lanes, Registers>::Floats;
+  using Operand = Accumulators;
   using Input = float;
 
   SPRAT_INLINE static Input stage(float input) { return input; }
@@ -49,12 +49,13 @@ struct FloatLanes : Vectors<Lanes, Registers> {
     return weights_of_input(step);
   }
 
-  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
-    return sums + weights * *x;
+  SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Operand weights,
+                                                const Input* x) {
+    return accumulators + weights * *x;
   }
 
-  SPRAT_INLINE static Sums widen(Words word, FloatFields fields) {
-    return narrow_to_float<Sums>(word, fields);
+  SPRAT_INLINE static Accumulators widen(Words word, FloatFields fields) {
+    return narrow_to_float<Accumulators>(word, fields);
   }
 
   // int4 weights have a decoder in each set of traits, since there it is what limits few tokens.
@@ -63,7 +64,8 @@ struct FloatLanes : Vectors<Lanes, Registers> {
   SPRAT_INLINE static Words int4_zeros(Words zeros) { return zeros; }
 
   SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
-    return __builtin_convertvector(Ints((words >> nibble_bit(step, false) & 15) - zeros), Sums);
+    return __builtin_convertvector(Ints((words >> nibble_bit(step, false) & 15) - zeros),
+                                   Accumulators);
   }
 
   // So have E2M1 weights, which are best looked up.
@@ -77,8 +79,8 @@ struct FloatLanes : Vectors<Lanes, Registers> {
 // Multiplies unsigned bytes of weights by signed inputs. Sums may wrap: the true one fits.
 template <int Lanes, int Registers>
 struct IntegerLanes : Vectors<Lanes, Registers> {
-  using Sums = typename Vectors<Lanes, Registers>::Words;
-  using Operand = Sums;
+  using Accumulators = typename Vectors<Lanes, Registers>::Words;
+  using Operand = Accumulators;
   using Input = int32_t;
 
   SPRAT_INLINE static int stage(int8_t input) { return input; }
@@ -87,8 +89,9 @@ struct IntegerLanes : Vectors<Lanes, Registers> {
     return bytes_of_quad(step / 4) >> step % 4 * 8 & 255;
   }
 
-  SPRAT_INLINE static Sums multiply_add(Sums sums, Operand weights, const Input* x) {
-    return sums + weights * uint32_t(*x);
+  SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Operand weights,
+                                                const Input* x) {
+    return accumulators + weights * uint32_t(*x);
   }
 };
 

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "cpu/parallel.h"
-#include "numeric/pruning.h"
+#include "numeric/sparsity.h"
 
 namespace sprat::cpu {
 
@@ -53,8 +53,8 @@ void convert_codes(const SpratWeight& weight, const SpratStored& stored, uint8_t
     Pack ? copy_stored() : copy_packed();
     if constexpr (kRow.bits == 4 && !kRow.sparse) {
       // Each order is compiled apart, with constant shifts.
-      stream[0] = weight.input_element ? deal_nibbles<Pack>(stream[0], true)
-                                       : deal_nibbles<Pack>(stream[0], false);
+      stream[0] = token_element(weight) ? deal_nibbles<Pack>(stream[0], true)
+                                        : deal_nibbles<Pack>(stream[0], false);
     }
     Pack ? copy_packed() : copy_stored();
     if constexpr (kRow.sparse) {
@@ -69,11 +69,11 @@ void convert_codes(const SpratWeight& weight, const SpratStored& stored, uint8_t
 template <bool Pack, int Bits, int... Others>
 auto converter_for(const SpratWeight& weight) {
   if constexpr (sizeof...(Others) > 0) {
-    if (bits_of(weight.element) != Bits) return converter_for<Pack, Others...>(weight);
+    if (bits_of(weight.quant.element) != Bits) return converter_for<Pack, Others...>(weight);
   }
   // No format is dense with 16 bits, or sparse with 5 or 6.
-  return weight.sparse ? convert_codes<Pack, RowShape{Bits, Bits % 4 == 0}>
-                       : convert_codes<Pack, RowShape{Bits, Bits == 16}>;
+  return weight.quant.sparse ? convert_codes<Pack, RowShape{Bits, Bits % 4 == 0}>
+                             : convert_codes<Pack, RowShape{Bits, Bits == 16}>;
 }
 
 template <bool Pack>

@@ -30,7 +30,7 @@ struct Layout {
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
       : strips(ceil_div(weight.n, kStripChannels)),
         rows(ceil_div(weight.k, kRowInputs)),
-        row_bytes(RowShape{bits_of(weight.element), bool(weight.sparse)}.bytes()),
+        row_bytes(RowShape{bits_of(weight.quant.element), bool(weight.quant.sparse)}.bytes()),
         groups(group_count(weight, weight.k)),
         record_bytes(Record::bytes(weight)),
         channel_scale_bytes(has_channel_scales(weight) ? weight.n * sizeof(float) : 0) {}
@@ -49,5 +49,7 @@ void pack(const SpratWeight& weight, const SpratStored& from, void* to,
           const SpratContext& context);
 void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
             const SpratContext& context);
+void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+                const SpratContext& context);
 
 }  // namespace sprat::cpu

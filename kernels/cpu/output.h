@@ -1,4 +1,4 @@
-// From a strip's sums to y.
+// From a strip's accumulators to y.
 #pragma once
 
 #include "cpu/layout.h"
@@ -24,18 +24,19 @@ class StripWriter {
     }
   }
 
-  void write(int64_t token, float (&sums)[kStripChannels]) const {
+  void write(int64_t token, float (&accumulators)[kStripChannels]) const {
     const SpratEpilogue& epilogue = problem_.epilogue;
     const float token_scale = epilogue.token_scales ? epilogue.token_scales[token] : 1;
     for (int channel = 0; channel < kStripChannels; ++channel) {
-      sums[channel] = finish_[channel](sums[channel], token_scale);
+      accumulators[channel] = finish_[channel](accumulators[channel], token_scale);
     }
     if (epilogue.transposed && epilogue.bias) {
-      for (float& sum : sums) sum += static_cast<const float*>(epilogue.bias)[token];
+      for (float& sum : accumulators) sum += static_cast<const float*>(epilogue.bias)[token];
     }
-    activate(epilogue.activation, sums);
-    if (epilogue.transposed) return store(first_channel_ * problem_.m + token, problem_.m, sums);
-    store(token * problem_.weight.n + first_channel_, 1, sums);
+    activate(epilogue.activation, accumulators);
+    if (epilogue.transposed)
+      return store(first_channel_ * problem_.m + token, problem_.m, accumulators);
+    store(token * problem_.weight.n + first_channel_, 1, accumulators);
   }
 
  private:

@@ -6,7 +6,7 @@
 namespace sprat::cpu {
 
 using Gemm = void(const SpratProblem& problem, void* workspace, const SpratContext& context);
-using GemmFor = Gemm*(const SpratWeight& weight);  // Null if it has no decoder.
+using GemmFor = Gemm*(int format);  // By its number in kFormats.
 
 // For any float input.
 extern GemmFor *const kPortableFloats, *const kAvx2Floats, *const kAvx512Floats;

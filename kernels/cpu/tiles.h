@@ -1,4 +1,5 @@
-// A strip's sums for a batch of tokens, and the multiplies that add a run of inputs to them.
+// A strip's accumulators for a batch of tokens, and the multiplies that add a run of inputs to
+// them.
 //
 // A run lies within one group, so its weights are used exactly and its sum is scaled once, in fp32.
 #pragma once
@@ -9,15 +10,15 @@
 namespace sprat::cpu {
 
 template <class Isa>
-struct StripSums {
-  using Sums = typename Isa::Sums;
+struct StripAccumulators {
+  using Accumulators = typename Isa::Accumulators;
   using Operand = typename Isa::Operand;
   using Input = typename Isa::Input;
 
-  static constexpr bool kIsFloat = std::is_same_v<Sums, typename Isa::Floats>;
+  static constexpr bool kIsFloat = std::is_same_v<Accumulators, typename Isa::Floats>;
   static constexpr int kStripVectors = kStripChannels / Isa::kLanes;
   static constexpr int kRowSteps = kRowInputs / Isa::kOperandDepth;
-  // The sums of a full tile take 3/4 of the registers.
+  // The accumulators of a full tile take 3/4 of the registers.
   static constexpr int kTileTokens = 6;
   static constexpr int kTileVectors = Isa::kRegisters / 8;
 
@@ -26,9 +27,9 @@ struct StripSums {
   const Input* x;
   int rows;
   typename Isa::Floats scales[kStripVectors];
-  Operand panel[kBlockInputs / kRowInputs][kRowSteps][kTileVectors];  // Stays in L1.
+  Operand panel[kTileK / kRowInputs][kRowSteps][kTileVectors];  // Stays in L1.
 
-  Sums totals[kBatchTokens][kStripVectors];
+  Accumulators totals[kBatchTokens][kStripVectors];
 
   // Adds the run to the totals of up to `Tokens` tokens and `Vectors` vectors of channels.
   template <int Tokens, int Vectors, class WeightsOfRow>
@@ -37,24 +38,24 @@ struct StripSums {
       if (count < Tokens)
         return add_tile<Tokens - 1, Vectors>(count, token, vector, weights_of_row);
     }
-    Sums sums[Tokens][Vectors] = {};
-    const Input* inputs = x + token * kBlockInputs;
+    Accumulators accumulators[Tokens][Vectors] = {};
+    const Input* inputs = x + token * kTileK;
     for (int row = 0, end = rows; row < end; ++row, inputs += kRowInputs) {
       const auto weights = weights_of_row(row);
       SPRAT_UNROLL for (int step = 0; step < kRowSteps; ++step) {
         Operand operands[Vectors];
         SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) operands[v] = weights(step, v);
         SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
-          const Input* input = inputs + t * kBlockInputs + step * Isa::kOperandDepth;
+          const Input* input = inputs + t * kTileK + step * Isa::kOperandDepth;
           SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) {
-            sums[t][v] = Isa::multiply_add(sums[t][v], operands[v], input);
-            keep_in_order(sums[t][v]);
+            accumulators[t][v] = Isa::multiply_add(accumulators[t][v], operands[v], input);
+            keep_in_order(accumulators[t][v]);
           }
         }
       }
     }
     SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
-      SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) add(token + t, vector + v, sums[t][v]);
+      SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) add(token + t, vector + v, accumulators[t][v]);
     }
   }
 
@@ -80,32 +81,33 @@ struct StripSums {
     for (int row = 0; row < whole_rows; ++row) {
       if (row < skipped || row >= skipped + rows) __builtin_memset(panel[row], 0, sizeof panel[0]);
     }
-    // Each matrix of sums is scaled a turn late, while the unit works on the next.
+    // Each matrix of accumulators is scaled a turn late, while the unit works on the next.
     constexpr int kRows = Isa::kMatrixTokens, kLineInputs = 64 / sizeof(Input);
-    Sums sums[2][kRows][kStripVectors];
-    const int count = tokens, turns = ceil_div(count, kRows);
+    Accumulators accumulators[2][kRows][kStripVectors];
+    const int count = tokens, waves = ceil_div(count, kRows);
     const Input* inputs = x - skipped * kRowInputs;
-    for (int turn = 0; turn <= turns; ++turn, inputs += kRows * kBlockInputs) {
-      if (turn < turns) {
-        Isa::multiply_matrices(sums[turn % 2], inputs, panel[0][0], whole_rows * kRowInputs);
+    for (int turn = 0; turn <= waves; ++turn, inputs += kRows * kTileK) {
+      if (turn < waves) {
+        Isa::multiply_matrices(accumulators[turn % 2], inputs, panel[0][0],
+                               whole_rows * kRowInputs);
       }
       if (turn == 0) continue;
       const int first = (turn - 1) * kRows;
       for (int t = 0; t < at_most(count - first, kRows); ++t) {
         SPRAT_UNROLL for (int v = 0; v < kStripVectors; ++v) {
-          __builtin_prefetch(inputs + (kRows + t) * kBlockInputs + v * kLineInputs % kBlockInputs);
-          add(first + t, v, sums[1 - turn % 2][t][v]);
+          __builtin_prefetch(inputs + (kRows + t) * kTileK + v * kLineInputs % kTileK);
+          add(first + t, v, accumulators[1 - turn % 2][t][v]);
         }
       }
     }
   }
 
  private:
-  SPRAT_INLINE void add(int token, int vector, Sums sums) {
+  SPRAT_INLINE void add(int token, int vector, Accumulators accumulators) {
     if constexpr (kIsFloat) {
-      totals[token][vector] += sums * scales[vector];
+      totals[token][vector] += accumulators * scales[vector];
     } else {
-      totals[token][vector] += sums;
+      totals[token][vector] += accumulators;
     }
   }
 };

@@ -6,11 +6,9 @@
 // they have.
 #pragma once
 
-#include "numeric/stored.h"
+#include "numeric/dequantize.h"
 
 namespace sprat {
-
-constexpr int kRowInputs = 8;
 
 template <class Scalar, int Count>
 struct VectorOf {
@@ -60,7 +58,7 @@ struct Differences : DecoderBase<Lanes, Bits> {
   Words zeros, int4_zeros;
 
   SPRAT_INLINE void load_group(const SpratWeight& weight, const auto& group) {
-    zeros = weight.zero_point ? group.zeros() : Words{} + midpoint(Bits);
+    zeros = weight.quant.zero_point ? group.zeros() : Words{} + midpoint(Bits);
     int4_zeros = Lanes::int4_zeros(zeros);
   }
 
@@ -82,7 +80,7 @@ struct NarrowFloats : DecoderBase<Lanes, Bits> {
   FloatFields fields;
 
   SPRAT_INLINE void load_group(const SpratWeight& weight, const auto&) {
-    fields = fields_of(weight.element);
+    fields = fields_of(weight.quant.element);
   }
 
   SPRAT_INLINE auto value(const auto& row, int input) const {

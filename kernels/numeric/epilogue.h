@@ -12,8 +12,8 @@ struct ChannelEpilogue {
 
   // `scales` is null for a format without channel scales.
   SPRAT_INLINE static ChannelEpilogue load(const SpratEpilogue& epilogue, const float* scales,
-                                           float sum_factor, int64_t channel) {
-    return {scales ? scales[channel] * sum_factor : sum_factor,
+                                           float accumulator_factor, int64_t channel) {
+    return {scales ? scales[channel] * accumulator_factor : accumulator_factor,
             epilogue.bias ? load_float(epilogue.bias, epilogue.bias_element, channel) : 0.0f};
   }
 

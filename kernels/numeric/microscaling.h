@@ -48,7 +48,7 @@ class MxBlock {
   uint32_t byte_;
 };
 
-SPRAT_INLINE void round_mx_block(float* values, int element) {
+SPRAT_INLINE void quantize_mx_block(float* values, int element) {
   int32_t largest = 0;
   SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; ++at) {
     largest = at_least(largest, bits_as<int32_t>(values[at]) & 0x7fffffff);

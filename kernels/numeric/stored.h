@@ -9,30 +9,49 @@ namespace sprat {
 // An int8 group scale counts in eighths: the int8 weight is ((code - 8) * scale + 4) >> 3.
 constexpr int kGroupScaleFractionBits = 3;
 
+// These take a SpratWeight, or a Format.
+
+SPRAT_INLINE constexpr bool has_channel_scales(const auto& weight) {
+  return weight.quant.row_scale.element != SPRAT_NONE;
+}
+
 // MX and NVFP4: floats, in small groups that each have a float of one byte for a scale.
-SPRAT_INLINE bool has_block_scales(const SpratWeight& weight) {
-  return weight.scale_element == SPRAT_E8M0 || weight.scale_element == SPRAT_E4M3;
+SPRAT_INLINE constexpr bool has_block_scales(const auto& weight) {
+  const int scale = weight.quant.group_scale.element;
+  return scale == SPRAT_E8M0 || scale == SPRAT_E4M3;
 }
 
-// The ways to scale a weight that the layouts have room for. Each back end's decoders say which
-// elements go with which, and it refuses the rest.
-enum class Scaling { kUnknown, kNoGroups, kHalves, kTwoLevels, kMx, kNvfp4 };
+// What activations are quantized to if they have a scale a token, or else SPRAT_NONE.
+SPRAT_INLINE constexpr int token_element(const auto& weight) {
+  return weight.activation.row_scale.element ? int{weight.activation.element} : SPRAT_NONE;
+}
 
-SPRAT_INLINE Scaling scaling_of(const SpratWeight& weight) {
-  const int64_t scale = weight.scale_element, group = weight.group_size;
+SPRAT_INLINE constexpr bool has_mx_activations(const auto& weight) {
+  return weight.activation.group_scale.element == SPRAT_E8M0;
+}
+
+// The scales that the layouts and decoders have been written for. A back end that is listed for a
+// format with any other fails to compile.
+enum class Scaling { kUnknown, kNone, kChannels, kHalves, kTwoLevels, kMx, kNvfp4 };
+
+SPRAT_INLINE constexpr Scaling scaling_of(const auto& weight) {
+  const SpratQuant &quant = weight.quant, &activation = weight.activation;
+  const int scale = quant.group_scale.element, group = quant.group_scale.group_k;
   const bool grouped = group == 32 || group == 64 || group == 128 || group == 256;
-  if (weight.zero_point && !is_half(scale)) return Scaling::kUnknown;
+  const bool has_known_activations =
+      has_mx_activations(weight)
+          ? scale == SPRAT_E8M0 && activation.group_scale.group_k == kMxBlock
+          : !activation.group_scale.element && activation.element == token_element(weight);
+  if (!has_known_activations || (quant.zero_point && !is_half(scale))) return Scaling::kUnknown;
+  if (quant.row_scale.element == SPRAT_FP32) {
+    if (scale == SPRAT_INT8 && grouped) return Scaling::kTwoLevels;
+    if (scale == SPRAT_E4M3 && group == 16) return Scaling::kNvfp4;
+    return scale == SPRAT_NONE ? Scaling::kChannels : Scaling::kUnknown;
+  }
+  if (has_channel_scales(weight)) return Scaling::kUnknown;
   if (scale == SPRAT_E8M0 && group == kMxBlock) return Scaling::kMx;
-  if (weight.mx_inputs) return Scaling::kUnknown;
-  if (scale == SPRAT_NONE && group == 0) return Scaling::kNoGroups;
   if (is_half(scale) && (grouped || group == 0)) return Scaling::kHalves;
-  if (scale == SPRAT_INT8 && grouped) return Scaling::kTwoLevels;
-  return scale == SPRAT_E4M3 && group == 16 ? Scaling::kNvfp4 : Scaling::kUnknown;
-}
-
-SPRAT_INLINE bool has_channel_scales(const SpratWeight& weight) {
-  return !is_half(weight.scale_element) && weight.scale_element != SPRAT_E8M0 &&
-         !is_half(weight.element);
+  return scale == SPRAT_NONE ? Scaling::kNone : Scaling::kUnknown;
 }
 
 // A group's scale, if that is a float.
@@ -44,18 +63,31 @@ SPRAT_INLINE float load_scale(const uint8_t* scales, int element, int64_t index)
 
 // Groups needed to cover `columns` inputs.
 SPRAT_INLINE int64_t group_count(const SpratWeight& weight, int64_t columns) {
-  if (weight.scale_element == SPRAT_NONE) return 0;
-  return weight.group_size ? ceil_div(columns, weight.group_size) : 1;
+  if (weight.quant.group_scale.element == SPRAT_NONE) return 0;
+  return weight.quant.group_scale.group_k ? ceil_div(columns, weight.quant.group_scale.group_k) : 1;
 }
 
 SPRAT_INLINE int64_t stored_row_bytes(const SpratWeight& weight) {
-  const int64_t codes = weight.sparse ? 2 * ceil_div(weight.k, 4) : weight.k;
-  return ceil_div(codes * bits_of(weight.element), 8);
+  const int64_t codes = weight.quant.sparse ? 2 * ceil_div(weight.k, 4) : weight.k;
+  return ceil_div(codes * bits_of(weight.quant.element), 8);
 }
 
 SPRAT_INLINE int64_t position_row_bytes(const SpratWeight& weight) {
-  return weight.sparse ? ceil_div(weight.k, 8) : 0;
+  return weight.quant.sparse ? ceil_div(weight.k, 8) : 0;
 }
+
+// Of one expert's arrays, in the order of SpratStored.
+struct StoredBytes {
+  int64_t codes, scales, zeros, channel_scales, positions;
+
+  explicit StoredBytes(const SpratWeight& weight)
+      : codes(weight.n * stored_row_bytes(weight)),
+        scales(weight.n * group_count(weight, weight.k) *
+               bits_of(weight.quant.group_scale.element) / 8),
+        zeros(weight.n * group_count(weight, weight.k) * weight.quant.zero_point),
+        channel_scales(weight.n * bits_of(weight.quant.row_scale.element) / 8),
+        positions(weight.n * position_row_bytes(weight)) {}
+};
 
 // From a stored array to a packed value, or else back. If it is not `real`, it is padding.
 template <bool Pack, class Value>
@@ -74,7 +106,7 @@ struct GroupRecord {
   static constexpr int kMostBytes = 3 * Channels;
 
   SPRAT_INLINE static int bytes(const SpratWeight& weight) {
-    return (bits_of(weight.scale_element) / 8 + weight.zero_point) * Channels;
+    return (bits_of(weight.quant.group_scale.element) / 8 + weight.quant.zero_point) * Channels;
   }
 
   // One channel's part, either way. Padding is packed as a scale whose bits are zero.
@@ -86,10 +118,10 @@ struct GroupRecord {
       convert_value<Pack>(packed, static_cast<uint8_t*>(array), at,
                           channel < weight.n && group < groups);
     };
-    const int slot = channel % Channels, size = bits_of(weight.scale_element) / 8;
+    const int slot = channel % Channels, size = bits_of(weight.quant.group_scale.element) / 8;
     for (int byte = 0; byte < size; ++byte)
       copy(record[slot * size + byte], stored.scales, index * size + byte);
-    if (weight.zero_point) copy(record[kZerosOffset + slot], stored.zeros, index);
+    if (weight.quant.zero_point) copy(record[kZerosOffset + slot], stored.zeros, index);
   }
 };
 

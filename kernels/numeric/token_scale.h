@@ -1,4 +1,4 @@
-// The scale that a token's activations are rounded against, on every back end.
+// The scale that a token's activations are quantized by, on every back end.
 #pragma once
 
 #include "numeric/elements.h"

@@ -12,12 +12,15 @@ sprat_rocm_architectures(architectures "$ENV{PYTORCH_ROCM_ARCH}")
 list(TRANSFORM architectures PREPEND --offload-arch= OUTPUT_VARIABLE targets)
 list(JOIN architectures " " names)
 
+sprat_list_formats(formats rocm)
+
 # The quantizers must round as the reference does, so nothing is fused.
 add_custom_command(OUTPUT backend.o DEPFILE backend.d VERBATIM
   DEPENDS backend.cpp
   COMMAND ${SPRAT_HIP_COMPILER} -x hip -nogpuinc -nogpulib -mcode-object-version=5 ${targets}
     -std=c++20 -O3 -ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wall -Wextra
-    -Wno-unused-const-variable -I${PROJECT_SOURCE_DIR} "-DSPRAT_ARCHITECTURES=\"${names}\""
+    -Wno-unused-const-variable -I${PROJECT_SOURCE_DIR} -I${formats}
+    "-DSPRAT_ARCHITECTURES=\"${names}\""
     -MD -MF backend.d -c ${CMAKE_CURRENT_SOURCE_DIR}/backend.cpp -o backend.o)
 
 sprat_add_backend(rocm "${names}" ${CMAKE_CURRENT_BINARY_DIR}/backend.o)

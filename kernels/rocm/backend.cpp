@@ -1,8 +1,10 @@
 // The `rocm` back end: AMD's gfx90a, gfx942 and gfx950.
 #include "abi/limits.h"
+#include "numeric/experts.h"
+#include "rocm/activations.h"
+#include "rocm/dequantize.h"
 #include "rocm/kernel.h"
 #include "rocm/pack.h"
-#include "rocm/tokens.h"
 
 namespace sprat::rocm {
 namespace {
@@ -10,7 +12,7 @@ namespace {
 int64_t mx_row_inputs(const SpratProblem& problem) { return round_up(problem.weight.k, kMxBlock); }
 
 int64_t mx_input_bytes(const SpratProblem& problem) {
-  return problem.weight.mx_inputs ? 2 * problem.m * mx_row_inputs(problem) : 0;
+  return has_mx_activations(problem.weight) ? 2 * problem.m * mx_row_inputs(problem) : 0;
 }
 
 struct Backend {
@@ -23,18 +25,18 @@ struct Backend {
     return "MFMA, on " + std::to_string(compute_units(device)) + " compute units";
   }
 
-  static void round_tokens(const SpratRounding& job, const SpratContext& context) {
-    check_gpu_rounding(job);
-    launch(round_token, job.m, context, job);
+  static void quantize_activations(const SpratActivations& job, const SpratContext& context) {
+    check_gpu_activations(job);
+    launch(quantize_token, job.m, context, job);
   }
 
-  static void prune_tokens(const SpratPruning& job, const SpratContext& context) {
-    check_gpu_rounding(job.rounding);
-    launch(prune_token, round_up(job.rounding.m, kPanelChannels), context, job);
+  static void sparsify_activations(const SpratSparseActivations& job, const SpratContext& context) {
+    check_gpu_activations(job.activations);
+    launch(sparsify_token, round_up(job.activations.m, kPanelChannels), context, job);
   }
 
   static void check_support(const SpratWeight& weight, int element, int) {
-    with_format(weight, element, [](auto) {});
+    format_number(weight);
     check_gpu_limits(weight, element);
   }
 
@@ -46,17 +48,25 @@ struct Backend {
     launch_convert<false>(weight, to, const_cast<void*>(from), context);
   }
 
+  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+                         const SpratContext& context) {
+    const Layout layout(weight);
+    launch(dequantize_k_tile, int64_t{layout.panels} * layout.k_tiles, context, weight,
+           static_cast<const uint8_t*>(from), FloatMatrix{to, element});
+  }
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
+    require(problem.plan == 0, kNoSuchPlan);
     check_gpu_tokens(problem.m);
     return mx_input_bytes(problem) + Gemm(problem, compute_units(context.device)).partial_bytes();
   }
 
-  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+  static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     Gemm gemm(problem, compute_units(context.device));
     gemm.partials = static_cast<uint8_t*>(workspace) + mx_input_bytes(problem);
-    if (problem.weight.mx_inputs) {
+    if (has_mx_activations(problem.weight)) {
       gemm.problem.x = workspace, gemm.problem.x_stride = mx_row_inputs(problem);
-      launch(round_to_mx, ceil_div(problem.m * mx_row_inputs(problem) / kMxBlock, kThreads),
+      launch(quantize_to_mx, ceil_div(problem.m * mx_row_inputs(problem) / kMxBlock, kThreads),
              context, problem, static_cast<uint16_t*>(workspace));
     }
     launch_gemm(gemm, context);
@@ -67,5 +77,5 @@ struct Backend {
 }  // namespace sprat::rocm
 
 #ifndef __HIP_DEVICE_COMPILE__
-SPRAT_EXPORT_BACKEND(sprat::rocm::Backend)
+SPRAT_EXPORT_BACKEND(sprat::ForEachExpert<sprat::rocm::Backend>)
 #endif

@@ -1,7 +1,7 @@
 // What each format is made of here: one of the shared decoders, and an atom.
 #pragma once
 
-#include "abi/table.h"
+#include "abi/formats.h"
 #include "rocm/architecture.h"
 #include "rocm/layout.h"
 
@@ -19,7 +19,7 @@ struct OneLane {
 };
 
 // Every weight of fewer than 16 bits is exact in both 16-bit types, as its group's scale is left
-// for the sums.
+// for the accumulators.
 template <int Half, bool Exact = true>
 struct HalfLane : OneLane {
   static constexpr float kInt4InputFactor = 1;
@@ -68,11 +68,11 @@ struct Nvfp4Floats : NarrowFloats<HalfLane<Half>, 4> {
   }
 };
 
-// What applies a group's scale: the decoder, or the mainloop to the group's sums.
+// What applies a group's scale: the decoder, or the mainloop to the group's accumulators.
 enum class Groups { kNone, kInDecoder, kHalfScales, kMxScales };
 
 template <class DecoderType, class AtomType, Groups TheGroups = Groups::kNone>
-struct Format {
+struct Kernel {
   using Decoder = DecoderType;
   using Atom = AtomType;
   static constexpr Groups kGroups = TheGroups;
@@ -80,75 +80,62 @@ struct Format {
   static constexpr FragmentShape fragment() { return {Decoder::kBits, Atom::kSparse}; }
 };
 
-// The functions below call `visit` with a value of the weight's Format, or throw if it has none.
-
-template <int Half, bool Sparse>
-void with_half_format(int element, Scaling scaling, auto visit) {
-  using enum Groups;
+template <int Number, int Half>
+auto kernel_for_16_bit_inputs() {
   using enum Scaling;
+  constexpr SpratQuant kQuant = kFormats[Number].quant;
+  constexpr Scaling kScaling = scaling_of(kFormats[Number]);
+  constexpr int kElement = kQuant.element, kBits = bits_of(kElement);
   using Lane = HalfLane<Half>;
-  using Multiply = Atom<Half, Half, Sparse>;
-  if (element == SPRAT_INT4 && scaling == kHalves)
-    return visit(Format<Differences<Lane, 4>, Multiply, kHalfScales>{});
-  if (element == SPRAT_INT8 && scaling == kHalves)
-    return visit(Format<Differences<Lane, 8>, Multiply, kHalfScales>{});
-  if constexpr (Sparse) {
-    using Rounding = HalfLane<Half, false>;
-    using OtherHalf =
-        std::conditional_t<Half == SPRAT_FP16, Bf16Floats<Rounding>, NarrowFloats<Rounding, 16>>;
-    if (element == Half && scaling == kNoGroups) return visit(Format<Verbatim<16>, Multiply>{});
-    if (is_half(element) && scaling == kNoGroups) return visit(Format<OtherHalf, Multiply>{});
+  using Rounding = HalfLane<Half, false>;
+  using Multiply = Atom<Half, Half, bool(kQuant.sparse)>;
+  if constexpr (is_integer(kElement) && kScaling == kHalves) {
+    return Kernel<Differences<Lane, kBits>, Multiply, Groups::kHalfScales>{};
+  } else if constexpr (kElement == Half && kScaling == kNone) {
+    return Kernel<Verbatim<16>, Multiply>{};
+  } else if constexpr (kElement == SPRAT_BF16 && kScaling == kNone) {
+    return Kernel<Bf16Floats<Rounding>, Multiply>{};
+  } else if constexpr (kElement == SPRAT_FP16 && kScaling == kNone) {
+    return Kernel<NarrowFloats<Rounding, 16>, Multiply>{};
+  } else if constexpr (kElement == SPRAT_E2M1 && kScaling == kNvfp4) {
+    return Kernel<Nvfp4Floats<Half>, Multiply, Groups::kInDecoder>{};
   } else {
-    if (element == SPRAT_E2M1 && scaling == kNvfp4)
-      return visit(Format<Nvfp4Floats<Half>, Multiply, kInDecoder>{});
-    if (element == SPRAT_E2M1 && scaling == kMx)
-      return visit(Format<NarrowFloats<Lane, 4>, Multiply, kMxScales>{});
-    if (element == SPRAT_E4M3 && scaling == kMx)
-      return visit(Format<NarrowFloats<Lane, 8>, Multiply, kMxScales>{});
-    if (bits_of(element) == 5 && scaling == kNoGroups)
-      return visit(Format<NarrowFloats<Lane, 5>, Multiply>{});
-    if (bits_of(element) == 6 && scaling == kNoGroups)
-      return visit(Format<NarrowFloats<Lane, 6>, Multiply>{});
+    static_assert(!is_integer(kElement) && kBits <= 8 && (kScaling == kMx || kScaling == kChannels),
+                  "no decoder takes this format");
+    return Kernel<NarrowFloats<Lane, kBits>, Multiply,
+                  kScaling == kMx ? Groups::kMxScales : Groups::kNone>{};
   }
-  require(false, kNoKernel);
 }
 
-template <int Weight, bool Sparse>
-void with_fp8_format(int input, auto visit) {
-  if (input == SPRAT_E4M3) return visit(Format<Verbatim<8>, Atom<Weight, SPRAT_E4M3, Sparse>>{});
-  if (input == SPRAT_E5M2) return visit(Format<Verbatim<8>, Atom<Weight, SPRAT_E5M2, Sparse>>{});
-  require(false, kNoKernel);
+template <int Number>
+auto kernel_for_quantized_inputs() {
+  constexpr Format kFormat = kFormats[Number];
+  constexpr Scaling kScaling = scaling_of(kFormat);
+  constexpr int kElement = kFormat.quant.element, kInput = token_element(kFormat);
+  using Integers = Atom<SPRAT_INT8, SPRAT_INT8, bool(kFormat.quant.sparse)>;
+  if constexpr (is_fp8(kElement) && is_fp8(kInput) && kScaling == Scaling::kChannels) {
+    return Kernel<Verbatim<8>, Atom<kElement, kInput, bool(kFormat.quant.sparse)>>{};
+  } else if constexpr (kElement == SPRAT_INT4 && kInput == SPRAT_INT8 &&
+                       kScaling == Scaling::kTwoLevels) {
+    return Kernel<TwoLevelBytes<ByteLane>, Integers, Groups::kInDecoder>{};
+  } else {
+    static_assert(is_integer(kElement) && is_integer(kInput) && kScaling == Scaling::kChannels,
+                  "no decoder takes this format");
+    return Kernel<Bytes<ByteLane, bits_of(kElement)>, Integers>{};
+  }
 }
 
-template <bool Sparse>
-void with_format(const SpratWeight& weight, int x_element, auto visit) {
-  using enum Scaling;
-  using Integers = Atom<SPRAT_INT8, SPRAT_INT8, Sparse>;
-  const Scaling scaling = scaling_of(weight);
-  const int element = weight.element, input = weight.input_element;
-  if (input == SPRAT_NONE) {
-    if (x_element == SPRAT_BF16)
-      return with_half_format<SPRAT_BF16, Sparse>(element, scaling, visit);
-    return with_half_format<SPRAT_FP16, Sparse>(element, scaling, visit);
-  }
-  if (element == SPRAT_E4M3 && scaling == kNoGroups)
-    return with_fp8_format<SPRAT_E4M3, Sparse>(input, visit);
-  if (element == SPRAT_E5M2 && scaling == kNoGroups)
-    return with_fp8_format<SPRAT_E5M2, Sparse>(input, visit);
-  if (element == SPRAT_INT8 && scaling == kNoGroups && input == SPRAT_INT8)
-    return visit(Format<Bytes<ByteLane, 8>, Integers>{});
-  if constexpr (!Sparse) {
-    if (element == SPRAT_INT4 && scaling == kNoGroups && is_integer(input))
-      return visit(Format<Bytes<ByteLane, 4>, Integers>{});
-    if (element == SPRAT_INT4 && scaling == kTwoLevels && input == SPRAT_INT8)
-      return visit(Format<TwoLevelBytes<ByteLane>, Integers, Groups::kInDecoder>{});
-  }
-  require(false, kNoKernel);
-}
-
-void with_format(const SpratWeight& weight, int x_element, auto visit) {
-  if (weight.sparse) return with_format<true>(weight, x_element, visit);
-  with_format<false>(weight, x_element, visit);
+// Calls `visit` with a value of the weight's Kernel.
+void with_kernel(const SpratWeight& weight, int x_element, auto visit) {
+  with_format_number(weight, [&]<int Number>(std::integral_constant<int, Number>) {
+    if constexpr (token_element(kFormats[Number]) != SPRAT_NONE) {
+      visit(kernel_for_quantized_inputs<Number>());
+    } else if (x_element == SPRAT_BF16) {
+      visit(kernel_for_16_bit_inputs<Number, SPRAT_BF16>());
+    } else {
+      visit(kernel_for_16_bit_inputs<Number, SPRAT_FP16>());
+    }
+  });
 }
 
 }  // namespace sprat::rocm

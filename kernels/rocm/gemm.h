@@ -5,27 +5,30 @@
 
 namespace sprat::rocm {
 
-// A thread block takes a panel of channels, a tile of tokens, and a share of K.
+// A CTA takes a panel of channels, a tile of tokens, and a range of K.
 struct Gemm {
   static constexpr int kFewTokens = 16, kManyTokens = 64;
 
   SpratProblem problem;
   Layout layout;
   int group_shift;  // input >> group_shift is the group.
-  int tile_tokens, token_tiles, splits;
+  int tile_tokens, token_tiles, split_k;
   void* partials = nullptr;  // [split][token][channel of any panel], if K is split.
 
-  // No AMD GPU was timed for this. It splits K until each compute unit has enough thread blocks to
-  // cover the latency of memory, while a share stays long enough to repay its sums' round trip.
+  // No AMD GPU was timed for this. It splits K until each compute unit has enough CTAs to
+  // cover the latency of memory, while a range stays long enough to repay its accumulators' round
+  // trip.
   Gemm(const SpratProblem& its_problem, int compute_units)
       : problem(its_problem),
         layout(problem.weight),
-        group_shift(problem.weight.group_size ? __builtin_ctz(problem.weight.group_size) : 31),
+        group_shift(problem.weight.quant.group_scale.group_k
+                        ? __builtin_ctz(problem.weight.quant.group_scale.group_k)
+                        : 31),
         tile_tokens(problem.m <= 2 * kFewTokens ? kFewTokens : kManyTokens),
         token_tiles(ceil_div(problem.m, tile_tokens)) {
     const bool few = tile_tokens == kFewTokens;
     const int64_t wanted = int64_t{compute_units} * (few ? 4 : 1) / tiles();
-    splits = at_least(at_most(at_most(wanted, 16), layout.blocks / (few ? 2 : 4)), 1);
+    split_k = at_least(at_most(at_most(wanted, 16), layout.k_tiles / (few ? 2 : 4)), 1);
   }
 
   SPRAT_INLINE int64_t tiles() const { return int64_t{layout.panels} * token_tiles; }
@@ -33,14 +36,14 @@ struct Gemm {
   SPRAT_INLINE int64_t partial_index(int split, int64_t token, int channel) const {
     return (split * problem.m + token) * layout.panels * kPanelChannels + channel;
   }
-  int64_t partial_bytes() const { return splits > 1 ? 4 * partial_index(splits, 0, 0) : 0; }
+  int64_t partial_bytes() const { return split_k > 1 ? 4 * partial_index(split_k, 0, 0) : 0; }
 
   SPRAT_INLINE const uint8_t* packed() const { return static_cast<const uint8_t*>(problem.packed); }
 };
 
 struct Tile {
   int panel, first_token, split;
-  int first_block, end_block;
+  int first_k_tile, end_k_tile;
 };
 
 }  // namespace sprat::rocm

@@ -17,9 +17,10 @@ struct dim3 {
 };
 extern "C" {
 #pragma GCC visibility push(default)
-int hipLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
+int hipLaunchKernel(const void* kernel, dim3 ctas, dim3 threads, void** arguments,
                     size_t shared_bytes, void* stream);
 int hipDeviceGetAttribute(int* value, int attribute, int device);
+int hipGetLastError();
 const char* hipGetErrorString(int error);
 #pragma GCC visibility pop
 }
@@ -27,12 +28,12 @@ const char* hipGetErrorString(int error);
 namespace sprat::rocm {
 
 constexpr int kDeviceType = SPRAT_GPU;
-constexpr int kThreads = 256;  // Of every thread block.
+constexpr int kThreads = 256;  // Of every CTA.
 
 SPRAT_DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
-SPRAT_DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+SPRAT_DEVICE int cta_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
-SPRAT_DEVICE void sync_block() {
+SPRAT_DEVICE void sync_cta() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
@@ -42,7 +43,11 @@ SPRAT_DEVICE void raise_atomically(uint32_t& shared, uint32_t value) {
   __hip_atomic_fetch_max(&shared, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
-inline void check(int status) { require(status == 0, status ? hipGetErrorString(status) : ""); }
+inline void check(int status) {
+  if (status == 0) return;
+  hipGetLastError();  // From ROCm 7.0 an error stays until it is read, and torch would raise it.
+  throw std::runtime_error(hipGetErrorString(status));
+}
 
 inline int compute_units(int device) {
   constexpr int kMultiprocessorCount = 63;
@@ -53,11 +58,11 @@ inline int compute_units(int device) {
 
 // The binding has made the device current, in the runtime that it shares with us.
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), int64_t blocks, const SpratContext& context,
+void launch(void (*kernel)(Parameters...), int64_t ctas, const SpratContext& context,
             std::type_identity_t<Parameters>... arguments) {
-  require(blocks * kThreads <= UINT32_MAX, "the problem needs more than 2^32 threads");
+  require(ctas * kThreads <= UINT32_MAX, "the problem needs more than 2^32 threads");
   void* pointers[] = {&arguments...};
-  check(hipLaunchKernel(reinterpret_cast<const void*>(kernel), {uint32_t(blocks)}, {kThreads},
+  check(hipLaunchKernel(reinterpret_cast<const void*>(kernel), {uint32_t(ctas)}, {kThreads},
                         pointers, 0, context.stream));
 }
 

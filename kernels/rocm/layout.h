@@ -1,6 +1,6 @@
 // The packed form of the `rocm` back end.
 //
-// Channels go in panels of 128, and a panel is a run of blocks of 128 inputs. A block is 8
+// Channels go in panels of 128, and a panel is a run of K tiles of 128 inputs. A K tile is 8
 // fragments of 16 channels. Of a fragment, lane l has channel l % 16, and of every 32 inputs the
 // row of eight from l / 16 * 8. Its words are those four rows' codes as one stream, then their
 // positions if it is sparse. The group records of all panels follow the codes of all panels, and
@@ -13,11 +13,11 @@ namespace sprat::rocm {
 
 constexpr int kWaveLanes = 64;
 constexpr int kPanelChannels = 128;
-constexpr int kBlockInputs = 128;
+constexpr int kTileK = 128;
 constexpr int kFragmentSide = 16;  // Channels, or tokens.
 constexpr int kPanelFragments = kPanelChannels / kFragmentSide;
 constexpr int kRunInputs = 32;  // One row from each lane of a channel.
-constexpr int kBlockRuns = kBlockInputs / kRunInputs;
+constexpr int kTileRuns = kTileK / kRunInputs;
 
 using Record = GroupRecord<kPanelChannels>;
 
@@ -41,23 +41,23 @@ struct FragmentShape {
 
 struct Layout {
   FragmentShape fragment;
-  int panels, blocks, groups, record_bytes;
+  int panels, k_tiles, groups, record_bytes;
   int64_t channel_scale_bytes;
 
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
-      : fragment{bits_of(weight.element), bool(weight.sparse)},
+      : fragment{bits_of(weight.quant.element), bool(weight.quant.sparse)},
         panels(ceil_div(weight.n, kPanelChannels)),
-        blocks(ceil_div(weight.k, kBlockInputs)),
-        groups(group_count(weight, round_up(weight.k, kBlockInputs))),
+        k_tiles(ceil_div(weight.k, kTileK)),
+        groups(group_count(weight, round_up(weight.k, kTileK))),
         record_bytes(Record::bytes(weight)),
         channel_scale_bytes(has_channel_scales(weight) ? panels * int64_t{kPanelChannels} * 4 : 0) {
   }
 
   // Of the fragment that holds this channel.
-  SPRAT_INLINE int64_t fragment_offset(int channel, int block) const {
-    const int64_t blocks_before = int64_t{channel / kPanelChannels} * blocks + block;
+  SPRAT_INLINE int64_t fragment_offset(int channel, int k_tile) const {
+    const int64_t k_tiles_before = int64_t{channel / kPanelChannels} * k_tiles + k_tile;
     const int within = channel % kPanelChannels / kFragmentSide;
-    return (blocks_before * kPanelFragments + within) * fragment.bytes();
+    return (k_tiles_before * kPanelFragments + within) * fragment.bytes();
   }
   SPRAT_INLINE int64_t record_offset(int panel, int group) const {
     return fragment_offset(panels * kPanelChannels, 0) +

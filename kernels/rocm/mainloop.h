@@ -32,46 +32,47 @@ struct LaneGroup {
   }
 };
 
-template <class Format, int Tokens>
+template <class Kernel, int Tokens>
 class Mainloop {
-  using Atom = typename Format::Atom;
-  using Decoder = typename Format::Decoder;
-  using Weights = WaveWeights<Format>;
+  using Atom = typename Kernel::Atom;
+  using Decoder = typename Kernel::Decoder;
+  using Weights = WaveWeights<Kernel>;
   static constexpr int kTokenFragments = Tokens / kFragmentSide;
 
  public:
-  using Block = Stage<Format, Tokens>;
-  using Sums = typename Atom::Sums[kWaveFragments][kTokenFragments];
+  using Block = Stage<Kernel, Tokens>;
+  using Accumulators = typename Atom::Accumulators[kWaveFragments][kTokenFragments];
 
   SPRAT_DEVICE explicit Mainloop(const Gemm& gemm)
       : gemm_(gemm), lane_(thread_index() % kWaveLanes) {}
 
-  SPRAT_DEVICE void run(const Tile& tile, Block (&stages)[2], Sums& sums) const {
+  SPRAT_DEVICE void run(const Tile& tile, Block (&stages)[2], Accumulators& accumulators) const {
     Weights next;
-    SharedOperands<Format, Tokens> shared(gemm_, tile);
-    next.fetch(gemm_, tile.panel, tile.first_block);
-    shared.fetch(tile.first_block);
-    for (int block = tile.first_block; block < tile.end_block; ++block) {
+    SharedOperands<Kernel, Tokens> shared(gemm_, tile);
+    next.fetch(gemm_, tile.panel, tile.first_k_tile);
+    shared.fetch(tile.first_k_tile);
+    for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile) {
       // All waves finished with this stage before they passed the last barrier.
-      Block& stage = stages[block % 2];
-      shared.store(block, stage);
+      Block& stage = stages[k_tile % 2];
+      shared.store(k_tile, stage);
       const Weights weights = next;
-      sync_block();
-      const int following = at_most(block + 1, tile.end_block - 1);
+      sync_cta();
+      const int following = at_most(k_tile + 1, tile.end_k_tile - 1);
       next.fetch(gemm_, tile.panel, following);
       shared.fetch(following);
-      multiply(stage, weights, sums);
+      multiply(stage, weights, accumulators);
     }
   }
 
  private:
-  SPRAT_DEVICE void multiply(const Block& stage, const Weights& weights, Sums& totals) const {
-    constexpr bool kScalesSums =
-        Format::kGroups == Groups::kHalfScales || Format::kGroups == Groups::kMxScales;
-    Sums unscaled = {};
-    Sums& sums = kScalesSums ? unscaled : totals;
+  SPRAT_DEVICE void multiply(const Block& stage, const Weights& weights,
+                             Accumulators& totals) const {
+    constexpr bool kScalesAccumulators =
+        Kernel::kGroups == Groups::kHalfScales || Kernel::kGroups == Groups::kMxScales;
+    Accumulators unscaled = {};
+    Accumulators& accumulators = kScalesAccumulators ? unscaled : totals;
     Decoder decoders[kWaveFragments];
-    SPRAT_UNROLL_ON_GPU for (int run = 0; run < kBlockRuns; run += Atom::kRows) {
+    SPRAT_UNROLL_ON_GPU for (int run = 0; run < kTileRuns; run += Atom::kRows) {
       uint32_t x[kTokenFragments][Atom::kInputWords];
       SPRAT_UNROLL_ON_GPU for (int t = 0; t < kTokenFragments; ++t)
           load_inputs(x[t], stage, t, run);
@@ -84,26 +85,27 @@ class Mainloop {
         const uint32_t* words = weights.words[fragment];
         uint32_t operand[Atom::kWeightWords];
         decode(operand, decoders[fragment], words, run);
-        const uint32_t positions = words[Format::fragment().words() - 1] >> 8 * run;
+        const uint32_t positions = words[Kernel::fragment().words() - 1] >> 8 * run;
         SPRAT_UNROLL_ON_GPU for (int t = 0; t < kTokenFragments; ++t) {
-          sums[fragment][t] = Atom::multiply(sums[fragment][t], operand, x[t], positions);
+          accumulators[fragment][t] =
+              Atom::multiply(accumulators[fragment][t], operand, x[t], positions);
         }
       }
-      if constexpr (kScalesSums) {
+      if constexpr (kScalesAccumulators) {
         if (is_edge_of_group(run + 1))
           add_scaled(totals, unscaled, record_of(stage, run * kRunInputs));
       }
     }
   }
 
-  // Of this lane's row, within the block.
+  // Of this lane's row, within the K tile.
   SPRAT_DEVICE int input_of(int run) const {
     return run * kRunInputs + lane_ / kFragmentSide * kRowInputs;
   }
 
   SPRAT_DEVICE bool is_edge_of_group(int run) const {
-    if (run % kBlockRuns == 0) return true;
-    return Format::kGroups != Groups::kNone &&
+    if (run % kTileRuns == 0) return true;
+    return Kernel::kGroups != Groups::kNone &&
            (run * kRunInputs & ((1u << gemm_.group_shift) - 1)) == 0;
   }
 
@@ -139,8 +141,9 @@ class Mainloop {
     }
   }
 
-  // Moves a group's sums to the totals.
-  SPRAT_DEVICE void add_scaled(Sums& totals, Sums& group, const uint8_t* record) const {
+  // Moves a group's accumulators to the totals.
+  SPRAT_DEVICE void add_scaled(Accumulators& totals, Accumulators& group,
+                               const uint8_t* record) const {
     SPRAT_UNROLL_ON_GPU for (int fragment = 0; fragment < kWaveFragments; ++fragment) {
       const int first = fragment_channel(fragment) + lane_ / kFragmentSide * 4;
       SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
@@ -155,9 +158,9 @@ class Mainloop {
   }
 
   SPRAT_DEVICE float group_scale(const uint8_t* record, int channel) const {
-    if constexpr (Format::kGroups == Groups::kMxScales) return e8m0_to_float(record[channel]);
+    if constexpr (Kernel::kGroups == Groups::kMxScales) return e8m0_to_float(record[channel]);
     return half_to_float(reinterpret_cast<const uint16_t*>(record)[channel],
-                         gemm_.problem.weight.scale_element);
+                         gemm_.problem.weight.quant.group_scale.element);
   }
 
   const Gemm& gemm_;

@@ -1,4 +1,5 @@
-// From sums to y. A thread has four neighbouring channels, so that a wave writes whole cache lines.
+// From accumulators to y. A thread has four neighbouring channels, so that a wave writes whole
+// cache lines.
 #pragma once
 
 #include "numeric/epilogue.h"
@@ -9,7 +10,7 @@ namespace sprat::rocm {
 
 class QuadWriter {
  public:
-  SPRAT_DEVICE QuadWriter(const Gemm& gemm, int channel, float sum_factor)
+  SPRAT_DEVICE QuadWriter(const Gemm& gemm, int channel, float accumulator_factor)
       : problem_(gemm.problem), channel_(channel) {
     const auto* scales =
         reinterpret_cast<const float*>(gemm.packed() + gemm.layout.channel_scales_offset());
@@ -18,16 +19,16 @@ class QuadWriter {
     SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
       finish_[at] =
           ChannelEpilogue::load(by_channel, gemm.layout.channel_scale_bytes ? scales : nullptr,
-                                sum_factor, at_most(channel + at, problem_.weight.n - 1));
+                                accumulator_factor, at_most(channel + at, problem_.weight.n - 1));
     }
   }
 
-  SPRAT_DEVICE void write(int64_t token, auto sums) const {
+  SPRAT_DEVICE void write(int64_t token, auto accumulators) const {
     const SpratEpilogue& epilogue = problem_.epilogue;
     const float token_scale = epilogue.token_scales ? epilogue.token_scales[token] : 1;
     float values[4];
     SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
-      values[at] = finish_[at](sums[at], token_scale);
+      values[at] = finish_[at](accumulators[at], token_scale);
       if (epilogue.transposed && epilogue.bias)
         values[at] += static_cast<const float*>(epilogue.bias)[token];
     }

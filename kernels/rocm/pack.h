@@ -1,7 +1,7 @@
 // Between the portable form and the layout of layout.h.
 #pragma once
 
-#include "numeric/pruning.h"
+#include "numeric/sparsity.h"
 #include "rocm/hip.h"
 #include "rocm/layout.h"
 
@@ -10,10 +10,10 @@ namespace sprat::rocm {
 // One lane's words of one fragment. Codes are padded with zeros.
 template <bool Pack>
 SPRAT_DEVICE void convert_lane(const SpratWeight& weight, const SpratStored& stored, int channel,
-                               int block, int lane, uint8_t* fragment) {
+                               int k_tile, int lane, uint8_t* fragment) {
   const FragmentShape shape = Layout(weight).fragment;
   for (int at = 0; at < shape.words(); ++at) {
-    const bool codes = at < shape.code_words(), dealt = codes && weight.element == SPRAT_INT4;
+    const bool codes = at < shape.code_words(), dealt = codes && weight.quant.element == SPRAT_INT4;
     auto* array = static_cast<uint8_t*>(codes ? stored.codes : stored.positions);
     const int64_t width = codes ? stored_row_bytes(weight) : position_row_bytes(weight);
     const int row_bytes = codes ? shape.row_bytes() : 1;
@@ -22,8 +22,7 @@ SPRAT_DEVICE void convert_lane(const SpratWeight& weight, const SpratStored& sto
     uint32_t word = Pack ? 0 : dealt ? deal_nibbles<false>(packed, true) : packed;
     for (int byte = 0; byte < 4; ++byte) {
       const int in_stream = codes ? 4 * at + byte : byte, run = in_stream / row_bytes;
-      const int64_t row =
-          (block * kBlockInputs + run * kRunInputs) / kRowInputs + lane / kFragmentSide;
+      const int64_t row = (k_tile * kTileK + run * kRunInputs) / kRowInputs + lane / kFragmentSide;
       const int64_t column = row * row_bytes + in_stream % row_bytes;
       const bool real = channel < weight.n && column < width;
       if constexpr (Pack) {
@@ -39,25 +38,25 @@ SPRAT_DEVICE void convert_lane(const SpratWeight& weight, const SpratStored& sto
   }
 }
 
-// A thread block for each block of a panel.
+// A CTA for each K tile of a panel.
 template <bool Pack>
 SPRAT_KERNEL void convert(SpratWeight weight, SpratStored stored, uint8_t* packed) {
   const Layout layout(weight);
-  const int panel = block_index() / layout.blocks, block = block_index() % layout.blocks;
+  const int panel = cta_index() / layout.k_tiles, k_tile = cta_index() % layout.k_tiles;
   const int lane = thread_index() % kWaveLanes;
   for (int at = thread_index() / kWaveLanes; at < kPanelFragments; at += kThreads / kWaveLanes) {
     const int channel = panel * kPanelChannels + at * kFragmentSide + lane % kFragmentSide;
-    convert_lane<Pack>(weight, stored, channel, block, lane,
-                       packed + layout.fragment_offset(channel, block));
+    convert_lane<Pack>(weight, stored, channel, k_tile, lane,
+                       packed + layout.fragment_offset(channel, k_tile));
   }
 
   if (thread_index() >= kPanelChannels) return;
   const int channel = panel * kPanelChannels + thread_index();
-  for (int group = block; group < layout.groups; group += layout.blocks) {
+  for (int group = k_tile; group < layout.groups; group += layout.k_tiles) {
     Record::convert<Pack>(weight, stored, channel, group,
                           packed + layout.record_offset(panel, group));
   }
-  if (block > 0 || !has_channel_scales(weight)) return;
+  if (k_tile > 0 || !has_channel_scales(weight)) return;
   convert_channel_scale<Pack>(weight, stored, channel, packed + layout.channel_scales_offset());
 }
 
@@ -65,7 +64,7 @@ template <bool Pack>
 void launch_convert(const SpratWeight& weight, const SpratStored& stored, void* packed,
                     const SpratContext& context) {
   const Layout layout(weight);
-  launch(convert<Pack>, int64_t{layout.panels} * layout.blocks, context, weight, stored,
+  launch(convert<Pack>, int64_t{layout.panels} * layout.k_tiles, context, weight, stored,
          static_cast<uint8_t*>(packed));
 }
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import sprat
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import SCALES, WeightSpec
@@ -18,6 +19,7 @@ def check_weights(target, stored, size=1.0):
     assert torch.equal(case.layer.state_dict()[SCALES], stored.tensors[SCALES])
 
 
+@pytest.mark.formats("nvfp4a16")
 def test_every_e4m3_scale_in_every_place(target):
     stored = make_case(target, "nvfp4a16", 16 * 127, 128).stored
     channel, group = torch.arange(16 * 127)[:, None], torch.arange(8)
@@ -25,18 +27,18 @@ def test_every_e4m3_scale_in_every_place(target):
     check_weights(target, stored)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "mxfp8a16", "mxfp4a16"])
-def test_every_e8m0_scale(target, name):
+@pytest.mark.formats(*(name for name in sprat.formats() if name.startswith("mx")))
+def test_every_e8m0_scale(target, format):
     """Those of a channel span 12 powers of two. The inputs keep the outputs normal numbers."""
     for bytes, size in [(range(0, 90), 2.0**60), (range(90, 153), 1)]:
-        stored = make_case(target, name, 2 * len(bytes), 256).stored
+        stored = make_case(target, format, 2 * len(bytes), 256).stored
         lowest = torch.tensor(bytes).repeat_interleave(2)[:, None]
         stored.tensors[SCALES][:] = (lowest - torch.randint(13, (len(lowest), 8))).clamp(min=0)
         check_weights(target, stored, min(size, 2.0**15) if target.dtype == torch.float16 else size)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
-def test_inputs_are_rounded_as_the_reference_rounds_them(target, name):
+@pytest.mark.formats("mxfp8", "mxfp4")
+def test_inputs_are_quantized_as_the_reference_does_it(target, format):
     """Every 16-bit number, under many scales: all the ties, saturation, and blocks of zeros."""
     dtype = torch.bfloat16 if target.dtype == torch.float32 else target.dtype
     sizes = torch.arange(1 << 15, device=target.device).short().view(dtype).to(target.dtype)
@@ -51,18 +53,18 @@ def test_inputs_are_rounded_as_the_reference_rounds_them(target, name):
         rows.append(below[: len(below) // 64 * 64].view(-1, 64).clone())
         rows[-1][:, ::32] = largest
     rows.append(normal_input(target, 50, 64).float().mul(1 + 2.0**-20).to(target.dtype))
-    spec = WeightSpec.of(Scheme.of(name), 64, 64)
+    spec = WeightSpec.of(Scheme.of(format), 64, 64)
     identity = quantize_weight(torch.eye(64, device=target.device), spec)
     Case.of(identity, target.dtype).check_exact(torch.cat(rows))
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
-def test_inputs_under_the_smallest_scale(gpu_backend, name):
+@pytest.mark.formats("mxfp8", "mxfp4")
+def test_inputs_under_the_smallest_scale(gpu_backend, format):
     """A CPU's bf16 instructions take subnormals as zero."""
     if gpu_backend.flushes_subnormals:
         pytest.skip("so do this GPU's")
     x = (torch.randn(70, 64) * 2.0 ** torch.randint(-133, -115, (70, 1))).bfloat16()
-    stored = quantize_weight(2.0**20 * torch.eye(64), WeightSpec.of(Scheme.of(name), 64, 64))
+    stored = quantize_weight(2.0**20 * torch.eye(64), WeightSpec.of(Scheme.of(format), 64, 64))
     y = Case.of(stored.to(gpu_backend.device), x.dtype).layer(x.to(gpu_backend.device))
     assert (
         torch.equal(y.cpu(), reference_linear(x, stored, None).bfloat16())

@@ -5,7 +5,6 @@ import torch
 
 import sprat
 from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES
-from sprat.formats.scheme import Scheme
 from sprat.formats.spec import SCALES, ZEROS, WeightSpec
 from sprat.formats.weight import quantize_weight
 from support import Case, finite_codes, stored_weight
@@ -18,8 +17,9 @@ def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme)
     ):  # Too many for every place. Those that x's type holds as normal numbers.
         sizes = codes.view(FLOAT_DTYPES[scheme.element]).to(target.dtype).abs()
         codes = codes[sizes.isfinite() & (sizes >= torch.finfo(target.dtype).smallest_normal)]
-    n, width = 16 * min(max(len(codes), 32), 256), min(max(len(codes), 64), 256)
-    stride = width if len(codes) > width else 1
+    widest = target.size(256, emulated=64 if scheme.is_sparse else 128)
+    n, width = 16 * min(max(len(codes), 32), 256), min(max(len(codes), 64), widest)
+    stride = width if len(codes) > 256 else 1
     k = 2 * width if scheme.is_sparse else width
     scale_dtype = torch.float16 if target.dtype == torch.float16 else torch.bfloat16
     with target.device:
@@ -37,16 +37,16 @@ def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme)
             stored.tensors[SCALES].mul_(2.0 ** torch.randint(-12, 12, (n, 1)))
         identity = torch.eye(k, dtype=target.dtype)
     case = Case.of(stored, target.dtype)
+    assert torch.equal(case.layer.dequantize(), stored.dequantize(target.dtype))
     expected = case.expected(identity)
     for tokens in target.size((k, 32, 2), emulated=(k,)):
         found = torch.cat([case.layer(rows) for rows in identity.split(tokens)])
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("element", TOKEN_DTYPES, ids=lambda element: element.label)
-def test_every_activation_code(target, element):
-    options = {"input_element": element.label} if element in FP8 else {}
-    scheme = Scheme.of("fp8" if options else f"w{element.bits}a{element.bits}", **options)
+@pytest.mark.formats("w4a4", "w8a8", "fp8")
+def test_every_activation_code(target, scheme):
+    element = scheme.input_element
     codes = finite_codes(element)
     codes = codes if element in FP8 else codes - (1 << element.bits - 1)
     rows = codes[(torch.arange(len(codes))[:, None] + torch.arange(64)) % len(codes)]

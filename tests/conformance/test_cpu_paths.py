@@ -24,7 +24,9 @@ def test_each_instruction_set_conforms(request, isa):
         return  # This process's own tests run on it.
     # Only the multiply differs, and it takes float16 as it does float32. K is never split.
     files = [TESTS / "conformance" / f"test_{name}.py" for name in ("codes", "numbers", "shapes")]
-    chosen = "(bfloat16 or float32) and not (views or 200_calls or 10944)"
+    chosen = "(bfloat16 or float32) and not (views or random or fp8_sums or depth)"
+    if isa != "portable" and not isa.endswith(("bf16", "amx")):  # They widen bfloat16 first.
+        chosen += " and not bfloat16"
     if isa.endswith("vnni"):  # Its floats are those of the set without.
         chosen += " and (w4a8 or w4a4 or w8a8 or integer)"
     options = ("--backend=cpu", "-p", "no:cacheprovider", "-m", "not subprocess", "-k", chosen)

@@ -1,5 +1,7 @@
 """The fused activations."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -15,11 +17,10 @@ def assert_rounded_once(y, exact):
     torch.testing.assert_close(y.to(exact.dtype), exact, rtol=ROUNDING[y.dtype] + 2**-18, atol=4e-7)
 
 
-@each_activation
-def test_after_the_scales_and_the_bias_and_before_rounding(target, format, activation):
-    for n, k, m in target.size(
-        [(37, 2048, 3), (256, 128, 70), (130, 1024, 300)], emulated=[(37, 512, 3), (40, 128, 35)]
-    ):
+def test_after_the_scales_and_the_bias_and_before_rounding(target, format):
+    usual = [(37, 2048, 3), (256, 128, 70), (130, 1024, 300)]
+    sizes = target.size(usual, emulated=[(37, 512, 3), (40, 128, 35)])
+    for (n, k, m), activation in itertools.product(sizes, filter(None, ACTIVATIONS)):
         case = make_case(target, format, n, k, activation=activation, exact=True)
         x = integer_input(target, m, k)
         # In fp64, because torch's own fp32 gelu is coarser than ours on some processors.

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import sprat
-from sprat.formats.elements import FP8, dtype_name
+from sprat.formats.elements import FP8
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import SCALES, WeightSpec
 from sprat.formats.weight import quantize_weight
+from sprat.runtime.backends import NATIVE_BACKENDS
 from support import (
     Case,
     float_layer,
@@ -26,44 +27,35 @@ from support import (
 FP8_ONE_SIGN = 2.0**-6
 
 
-@pytest.mark.parametrize("scale_dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
-@pytest.mark.parametrize("m", [1, 20, 130])
-def test_errors_are_those_of_rounding(target, format, scale_dtype, m):
-    n, k = target.size((264, 4096), emulated=(40, 128))
-    make_case(target, format, n, k, scale_dtype=scale_dtype).check_close(normal_input(target, m, k))
+def test_errors_are_those_of_rounding(target, format):
+    for m in (1, 20, 130):
+        for scale_dtype in (torch.float16, torch.bfloat16):
+            n, k = target.size((264, 4096), emulated=(40, 128))
+            make_case(target, format, n, k, scale_dtype=scale_dtype).check_close(
+                normal_input(target, m, k)
+            )
 
 
-@pytest.mark.parametrize("exponent", [-80, -20, 0, 25])
-@pytest.mark.parametrize("zero_point", [False, True])
-@pytest.mark.parametrize("name", ["w4a16", "w8a16", "w4a16-2:4"])
-def test_the_whole_range_of_bfloat16_scales(target, name, zero_point, exponent):
-    if target.dtype == torch.float16:
-        pytest.skip("such weights do not fit float16")
-    stored = make_case(target, Scheme.of(name, zero_point=zero_point), 256, 128).stored
-    stored.tensors[SCALES].uniform_(1, 1.99).mul_(2.0**exponent)
-    case = Case.of(stored, target.dtype)
-    identity = torch.eye(128, device=target.device, dtype=target.dtype)
-    for rows in (identity, identity[:5]):
-        case.check_exact(rows)
+@pytest.mark.formats("w4a16", "w8a16", "w4a16-2:4")
+@pytest.mark.dtypes(torch.bfloat16, torch.float32)
+def test_the_whole_range_of_bfloat16_scales(target, format):
+    for zero_point in (False, True):
+        for exponent in (-80, -20, 0, 25):
+            stored = make_case(target, Scheme.of(format, zero_point=zero_point), 256, 128).stored
+            stored.tensors[SCALES].uniform_(1, 1.99).mul_(2.0**exponent)
+            case = Case.of(stored, target.dtype)
+            identity = torch.eye(128, device=target.device, dtype=target.dtype)
+            for rows in (identity, identity[:5]):
+                case.check_exact(rows)
 
 
-def test_packing_loses_nothing(backend, format):
-    sizes = [(1, 1), (12, 128), (131, 577)]
-    for (n, k), scheme in itertools.product(sizes, schemes_of(format)):
-        case = make_case(backend, scheme, n, k, bias=False)
-        torch.testing.assert_close(
-            case.layer.quantized_weight().tensors, case.stored.tensors, rtol=0, atol=0
-        )
-
-
-@pytest.mark.parametrize("m", [1, pytest.param(70, marks=pytest.mark.native)])
-def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme, m):
+def test_a_sum_that_would_overflow_float16_before_scaling(backend, scheme):
     weight = torch.full((16, 4096), 0.006, device=backend.device, dtype=torch.float16)
     if scheme.is_sparse:
         weight = weight * 2 * (torch.arange(4096, device=backend.device) % 4 < 2)
     layer = sprat.Linear.from_linear(float_layer(weight), **scheme.options())
-    x = torch.full((m, 4096), 1000.0, device=backend.device, dtype=torch.float16)
-    y = layer(x)
+    x = torch.full((backend.size(70, emulated=1), 4096), 1000.0, device=backend.device).half()
+    y = torch.cat([layer(x[:1]), layer(x)[1:]])
     if scheme.block_scale:  # These scales are too coarse to keep 0.006 or 1000 as they are.
         expected = reference_linear(x, layer.quantized_weight(), None)
         assert (expected / 24576 - 1).abs().max() < 0.3
@@ -85,33 +77,30 @@ def test_zero_groups_rows_and_tokens_give_zeros(target, scheme):
     assert y.isfinite().all() and not y[zero].any() and y[~zero].count_nonzero() >= 10
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_bad_token_spoils_only_itself(target, format, bad):
-    layer = make_case(target, format, 70, 300).layer
-    x = normal_input(target, 9, 300)
-    clean = layer(x)
-    x[4, 299] = bad
-    y, others = layer(x), [0, 1, 2, 3, 5, 6, 7, 8]
-    # Sparse tensor cores never read an input that was pruned.
-    spoilt = y[4][layer.dequantize()[:, 299] != 0] if Scheme.of(format).is_sparse else y[4]
-    assert not spoilt.isfinite().any() and torch.equal(y[others], clean[others])
+def test_a_bad_token_spoils_only_itself(target, format):
+    for bad in (torch.nan, torch.inf):
+        layer = make_case(target, format, 70, 300).layer
+        x = normal_input(target, 9, 300)
+        clean = layer(x)
+        x[4, 299] = bad
+        y, others = layer(x), [0, 1, 2, 3, 5, 6, 7, 8]
+        # Sparse tensor cores never read an input that was pruned.
+        spoilt = y[4][layer.dequantize()[:, 299] != 0] if Scheme.of(format).is_sparse else y[4]
+        assert not spoilt.isfinite().any() and torch.equal(y[others], clean[others])
 
 
-@pytest.mark.parametrize(
-    "bias_dtype", [torch.float16, torch.bfloat16, torch.float32], ids=dtype_name
-)
-def test_bias_of_any_float_type(target, format, bias_dtype):
-    case = make_case(target, format, 37, 640)
-    case.layer.bias.data = torch.randn(74, device=target.device).to(bias_dtype)[::2]
-    case.check_close(normal_input(target, 5, 640))
+def test_bias_of_any_float_type(target, format):
+    for bias_dtype in (torch.float16, torch.bfloat16, torch.float32):
+        case = make_case(target, format, 37, 640)
+        case.layer.bias.data = torch.randn(74, device=target.device).to(bias_dtype)[::2]
+        case.check_close(normal_input(target, 5, 640))
 
 
-@pytest.mark.parametrize("name", ["w4a8", "w4a4", "w8a8", "w8a8-2:4"])
-@pytest.mark.parametrize("m", [1, pytest.param(70, marks=pytest.mark.native)])
-def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
+@pytest.mark.formats("w4a8", "w4a4", "w8a8", "w8a8-2:4")
+def test_integer_sums_stay_exact_far_past_2_to_the_24(target, format):
     """Each half of K sums to nearly 2^30, and they cancel but for a few units."""
     k = 2**17 - 128
-    for scheme in schemes_of(name, (128, None)):
+    for scheme, m in itertools.product(schemes_of(format, (128, None)), target.size((1, 70), (1,))):
         weight = 1 + torch.rand(8, k // 2, device=target.device)
         x = (1 + torch.rand(m, k // 2, device=target.device)).to(target.dtype)
         x = torch.cat([x, -x], 1)
@@ -122,14 +111,14 @@ def test_integer_sums_stay_exact_far_past_2_to_the_24(target, name, m):
 
 @pytest.mark.native
 @pytest.mark.parametrize("one_sign", [False, True], ids=["both signs", "one sign"])
-@pytest.mark.parametrize("name", ["fp8", "fp8-2:4"])
-def test_long_fp8_sums(target, name, one_sign):
+@pytest.mark.formats("fp8", "fp8-2:4")
+def test_long_fp8_sums(target, format, one_sign):
     """Hopper's FP8 sums lose their small terms, worst when none cancel, unless kept short."""
     repeats, k = 1 if target.backend == "cpu" else 132, 28672  # So wide that K is not split.
     weight, x = normal_input(target, 128, k) / 128, normal_input(target, 256, k)
     if one_sign:
         weight, x = weight.abs(), x.abs()
-    part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of(name), 128, k)), target.dtype)
+    part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of(format), 128, k)), target.dtype)
     layer = sprat.Linear(
         rows_of(part.stored, torch.arange(128).repeat(repeats)), None, target.dtype
     )
@@ -142,11 +131,12 @@ def test_long_fp8_sums(target, name, one_sign):
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("m", [1, 40])
-def test_200_calls_with_a_split_k_give_the_same_bits(target, format, m):
-    layer, x = make_case(target, format, 128, 8192).layer, normal_input(target, m, 8192)
-    outputs = torch.stack([layer(x) for _ in range(200)])
-    assert (outputs == outputs[0]).all()
+@pytest.mark.backends("cuda", "sm90a", "rocm")  # The others never split K.
+def test_200_calls_with_a_split_k_give_the_same_bits(target, format):
+    for m in (1, 40):
+        layer, x = make_case(target, format, 128, 8192).layer, normal_input(target, m, 8192)
+        outputs = torch.stack([layer(x) for _ in range(200)])
+        assert (outputs == outputs[0]).all()
 
 
 REPEAT = """
@@ -161,8 +151,11 @@ with sprat.use_backend(backend):
 
 @pytest.mark.native
 @pytest.mark.subprocess
+@pytest.mark.backends(*NATIVE_BACKENDS)
+@pytest.mark.formats("mxfp8")
 def test_another_process_gives_the_same_bits(backend, tmp_path):
-    layers = [make_case(backend, format, 128, 8192).layer for format in sprat.formats()]
+    schemes = filter(backend.runs, map(Scheme.of, sprat.formats()))
+    layers = [make_case(backend, scheme, 128, 8192).layer for scheme in schemes]
     x = normal_input(backend, 5, 8192)
     torch.save((layers, x, [layer(x) for layer in layers]), tmp_path / "call.pt")
     run_python("-c", REPEAT, backend.backend, tmp_path / "call.pt")

@@ -9,25 +9,30 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import sprat
+from sprat.runtime.backends import NATIVE_BACKENDS
 from support import integer_input, make_case, run_python
 
+# For what is the same in every format but for its kind of activations.
+EACH_KIND = pytest.mark.formats("w4a16", "w8a8", "mxfp4")
 
-@pytest.mark.parametrize("route", ["kernel", "reference"])
-@pytest.mark.parametrize(("m", "k"), [(1, 4096), (70, 4096), (5, 1001)])
-def test_cuda_graph_replays_on_new_inputs(gpu_backend, format, route, m, k):
-    case = make_case(gpu_backend, format, 256, k, exact=True)
-    x, graph = integer_input(gpu_backend, m, k), torch.cuda.CUDAGraph()
-    case.expected(x)  # cuBLAS cannot start within a capture.
-    backend = gpu_backend.backend if route == "kernel" else route
-    with sprat.use_backend(backend), torch.cuda.graph(graph):
-        y = case.layer(x)
-    for _ in range(3):
-        x.copy_(integer_input(gpu_backend, m, k))
-        graph.replay()
-        assert torch.equal(y, case.expected(x))
+
+def test_cuda_graph_replays_on_new_inputs(gpu_backend, format):
+    for m, k in [(1, 4096), (70, 4096), (5, 1001)]:
+        for route in ("kernel", "reference"):
+            case = make_case(gpu_backend, format, 256, k, exact=True)
+            x, graph = integer_input(gpu_backend, m, k), torch.cuda.CUDAGraph()
+            case.expected(x)  # cuBLAS cannot start within a capture.
+            backend = gpu_backend.backend if route == "kernel" else route
+            with sprat.use_backend(backend), torch.cuda.graph(graph):
+                y = case.layer(x)
+            for _ in range(3):
+                x.copy_(integer_input(gpu_backend, m, k))
+                graph.replay()
+                assert torch.equal(y, case.expected(x))
 
 
 @pytest.mark.native
+@pytest.mark.formats("mxfp8")
 def test_running_out_of_memory_raises_torchs_error_and_harms_nothing(backend):
     case = make_case(backend, "mxfp8", 1 << 16, 8, exact=True)
     x = integer_input(backend, 1, 8)
@@ -50,28 +55,27 @@ with sprat.use_backend(sys.argv[1]):
 
 
 @pytest.mark.subprocess
-def test_the_first_call_of_a_process_can_be_captured(gpu_backend):
-    name = gpu_backend.backend
-    if name.endswith("stand_in"):
-        pytest.skip("only this process knows the stand-in")
-    run_python("-c", FIRST_CALL, name, "mxfp8" if name == "sm100a" else "w4a16")
+@pytest.mark.backends(*NATIVE_BACKENDS)
+@pytest.mark.formats("w4a16", "mxfp8")
+def test_the_first_call_of_a_process_can_be_captured(gpu_backend, format):
+    run_python("-c", FIRST_CALL, gpu_backend.backend, format)
 
 
-@pytest.mark.parametrize("m", [1, 24, 64, 300])
-def test_a_chain_of_layers_never_reads_early(gpu_backend, format, m):
+def test_a_chain_of_layers_never_reads_early(gpu_backend, format):
     """Kernels may start before the one ahead has ended; each must still see its output."""
-    cases = [make_case(gpu_backend, format, 1024, 1024) for _ in range(3)]
-    model = torch.nn.Sequential(*(case.layer for case in cases))
-    x, graph = integer_input(gpu_backend, m, 1024) / 8, torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = model(x)
-    for _ in range(10):
-        expected = x.copy_(integer_input(gpu_backend, m, 1024) / 8)
-        for layer in model:
-            expected = layer(expected)
-            torch.cuda.synchronize()
-        graph.replay()
-        assert torch.equal(y, expected) and torch.equal(model(x), expected)
+    for m in (1, 24, 64, 300):
+        cases = [make_case(gpu_backend, format, 1024, 1024) for _ in range(3)]
+        model = torch.nn.Sequential(*(case.layer for case in cases))
+        x, graph = integer_input(gpu_backend, m, 1024) / 8, torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = model(x)
+        for _ in range(10):
+            expected = x.copy_(integer_input(gpu_backend, m, 1024) / 8)
+            for layer in model:
+                expected = layer(expected)
+                torch.cuda.synchronize()
+            graph.replay()
+            assert torch.equal(y, expected) and torch.equal(model(x), expected)
 
 
 @pytest.mark.native
@@ -90,6 +94,7 @@ def test_one_layer_on_several_threads_and_streams(backend, format):
             assert (outputs == right).all()
 
 
+@EACH_KIND
 def test_tensors_on_a_gpu_that_is_not_current(gpu_backend, format):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -105,6 +110,7 @@ def test_tensors_on_a_gpu_that_is_not_current(gpu_backend, format):
 
 @pytest.mark.native
 @pytest.mark.compile
+@EACH_KIND
 def test_compiles_whole_and_not_once_for_each_batch_size(backend, format):
     torch.compiler.reset()
     case, counter = (
@@ -120,17 +126,19 @@ def test_compiles_whole_and_not_once_for_each_batch_size(backend, format):
 
 @pytest.mark.native
 @pytest.mark.compile
+@EACH_KIND
 def test_operators_pass_opcheck(backend, format):
     layer, x = make_case(backend, format, 40, 200).layer, integer_input(backend, 2, 3, 200)
     weight, ops = (layer._home, layer._fields), torch.ops.sprat
     for operator, arguments in [
         (ops.linear, (x, layer._packed, layer.bias, backend.backend, layer._fields, 0)),
         (ops.routed_linear, (x, layer._packed, layer.bias, *weight, 0, None, 0, "reference")),
-        (ops.dequantize, (layer._packed, *weight, x.dtype)),
+        (ops.routed_dequantize, (layer._packed, *weight, x.dtype)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
 
+@EACH_KIND
 def test_autocast(backend, format):
     case, x = make_case(backend, format, 40, 200, exact=True), integer_input(backend, 5, 200)
     with torch.autocast(backend.device.type, torch.float16):
@@ -164,6 +172,7 @@ def test_memory_is_the_formats_bits(backend, format):
 
 
 @pytest.mark.native
+@EACH_KIND
 def test_memory_is_freed_with_its_last_reference(backend, format):
     """Tensors cross the stable ABI as handles, each of which must be released."""
     case, x = make_case(backend, format, 40, 200), integer_input(backend, 5, 200)
@@ -175,6 +184,7 @@ def test_memory_is_freed_with_its_last_reference(backend, format):
     assert all(storage.expired() for storage in storages)
 
 
+@EACH_KIND
 def test_wrong_inputs_are_refused(backend, format):
     layer = make_case(backend, format, 8, 64).layer
     with pytest.raises(RuntimeError, match="last dimension must be 64, not 63"):

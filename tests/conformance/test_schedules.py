@@ -4,18 +4,18 @@ import pytest
 import torch
 
 import sprat
-from plans import EVEN_TURNS, schedule_problems
+from plans import EVEN_WAVES, schedule_problems
 from support import integer_input, make_case, rows_of, run_poisoned
+from targets import EMULATED
 
 
+@pytest.mark.backends("cuda", "sm90a", "rocm", *EMULATED)  # The others have one schedule.
 def test_every_tile_and_schedule(target, scheme):
     if target.backend.startswith("rocm"):
         # Both tiles, and several of each; K whole, and split unevenly into odd and even lengths.
         problems = [(3, 100, 368), (17, 130, 880), (33, 100, 1136), (65, 120, 240)]
-    elif target.backend in ("cuda", "sm90a"):
-        problems = schedule_problems(scheme) + [EVEN_TURNS] * (target.backend == "sm90a")
     else:
-        pytest.skip("it has one schedule")
+        problems = schedule_problems(scheme) + [EVEN_WAVES] * (target.backend == "sm90a")
     for m, n, k in problems:
         # The channels repeat, out of step with every tile, to keep the reference small.
         part = make_case(target, scheme, 251, k, exact=True)
@@ -25,3 +25,18 @@ def test_every_tile_and_schedule(target, scheme):
         )
         x = integer_input(target, m, k)
         assert torch.equal(run_poisoned(layer, x), part.expected(x)[:, channels]), (m, n, k)
+
+
+@pytest.mark.backends("cuda", "sm90a")
+@pytest.mark.formats("w4a16", "w8a8")
+def test_any_candidate_can_be_forced_and_no_other_plan(backend, format):
+    case = make_case(backend, format, 4096, 2048, bias=False, exact=True)
+    layer, x = case.layer, integer_input(backend, 200, 2048)
+    arguments, expected = (
+        (x, layer._packed, None, backend.backend, layer._fields, 0),
+        case.expected(x),
+    )
+    with pytest.raises(RuntimeError, match="no plan of that number"):
+        for plan in range(1, 1000):
+            assert torch.equal(torch.ops.sprat.linear(*arguments, plan=plan), expected), plan
+    assert plan > 4

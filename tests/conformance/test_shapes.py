@@ -5,18 +5,22 @@ import random
 import pytest
 import torch
 
-from support import VIEWS, integer_input, make_case, normal_input, schemes_of
+from support import VIEWS, integer_input, make_case, normal_input, run_poisoned, schemes_of
 
 # Both sides of every tile's edge.
 TOKENS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 128, 129, 192, 193, 256, 257]
 
 
 @pytest.mark.native
-@pytest.mark.parametrize(("n", "k"), [(12, 7392), (192, 576), (768, 576), (192, 10944)])
-def test_one_layer_takes_every_batch_size(target, format, n, k):
-    case = make_case(target, format, n, k, exact=True)
-    for m in [*TOKENS, 600]:
-        case.check_exact(integer_input(target, m, k))
+def test_one_layer_takes_every_batch_size(target, format):
+    on_cpu = target.backend == "cpu"  # There, a long K reaches nothing that a short one does not.
+    for n, k in (
+        [(12, 1056), (192, 576)] if on_cpu else [(12, 7392), (192, 576), (768, 576), (192, 10944)]
+    ):
+        case, x = make_case(target, format, n, k, exact=True), integer_input(target, 600, k)
+        expected = case.expected(x)
+        for m in [*TOKENS, 600]:
+            assert torch.equal(run_poisoned(case.layer, x[:m]), expected[:m]), (m, n, k)
 
 
 def test_every_option_with_a_short_last_group(target, format):
@@ -27,32 +31,32 @@ def test_every_option_with_a_short_last_group(target, format):
             case.check_exact(integer_input(target, m, k))
 
 
-@pytest.mark.parametrize(("n", "k"), [(1, 1), (1, 7), (3, 9), (65, 33), (129, 127), (257, 129)])
-def test_tiny_and_odd_sizes(target, format, n, k):
-    case = make_case(target, schemes_of(format, [32])[0], n, k, exact=True)
-    for m in (1, 7, 70):
-        case.check_exact(integer_input(target, m, k))
+def test_tiny_and_odd_sizes(target, format):
+    for n, k in [(1, 1), (1, 7), (3, 9), (65, 33), (129, 127), (257, 129)]:
+        case = make_case(target, schemes_of(format, [32])[0], n, k, exact=True)
+        for m in (1, 7, 70):
+            case.check_exact(integer_input(target, m, k))
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("blocks", range(1, 11))
-def test_k_around_the_depth_of_the_pipeline(target, format, blocks):
-    case = make_case(target, format, 128, 128 * blocks, exact=True)
-    for m in (1, 64):
-        case.check_exact(integer_input(target, m, 128 * blocks))
+def test_k_around_the_depth_of_the_pipeline(target, format):
+    for k_tiles in range(1, 11):
+        case = make_case(target, format, 128, 128 * k_tiles, exact=True)
+        for m in (1, 64):
+            case.check_exact(integer_input(target, m, 128 * k_tiles))
 
 
-@pytest.mark.parametrize("view", VIEWS)
-def test_views_give_what_a_contiguous_copy_gives(target, format, view):
-    case = make_case(target, format, 72, 200, exact=True)
-    case.check_exact(VIEWS[view](lambda *shape: integer_input(target, *shape), 200))
+def test_views_give_what_a_contiguous_copy_gives(target, format):
+    for view in VIEWS:
+        case = make_case(target, format, 72, 200, exact=True)
+        case.check_exact(VIEWS[view](lambda *shape: integer_input(target, *shape), 200))
 
 
-@pytest.mark.parametrize("k", [72, 77])
-def test_nothing_beside_the_input_is_read(target, format, k):
-    surrounded = torch.full((12, 256), torch.nan, device=target.device, dtype=target.dtype)
-    x = surrounded[1:6, 8 : 8 + k].copy_(integer_input(target, 5, k))
-    make_case(target, format, 40, k, exact=True).check_exact(x)
+def test_nothing_beside_the_input_is_read(target, format):
+    for k in (72, 77):
+        surrounded = torch.full((12, 256), torch.nan, device=target.device, dtype=target.dtype)
+        x = surrounded[1:6, 8 : 8 + k].copy_(integer_input(target, 5, k))
+        make_case(target, format, 40, k, exact=True).check_exact(x)
 
 
 @pytest.mark.native
@@ -64,20 +68,22 @@ def test_an_earlier_calls_nan_does_not_leak(target, format):
         case.check_exact(integer_input(target, m, 1024))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_problems(target, format, seed):
-    draw = random.Random(seed)
-    largest = target.size(1500 if target.backend == "cpu" else 9000, emulated=500)
-    for _ in range(target.size(12, emulated=2)):
-        n, k, m = (int(limit ** draw.uniform(0.3, 1)) for limit in (largest, largest, largest / 5))
-        exact = draw.random() < 0.5
-        case = make_case(
-            *(target, draw.choice(schemes_of(format)), n, k),
-            bias=draw.random() < 0.5,
-            scale_dtype=draw.choice([torch.float16, torch.bfloat16]),
-            exact=exact,
-        )
-        if exact:
-            case.check_exact(integer_input(target, m, k))
-        else:
-            case.check_close(normal_input(target, m, k))
+def test_random_problems(target, format):
+    for seed in range(4):
+        draw = random.Random(seed)
+        largest = target.size(1500 if target.backend == "cpu" else 9000, emulated=500)
+        for _ in range(target.size(12, emulated=2)):
+            n, k, m = (
+                int(limit ** draw.uniform(0.3, 1)) for limit in (largest, largest, largest / 5)
+            )
+            exact = draw.random() < 0.5
+            case = make_case(
+                *(target, draw.choice(schemes_of(format)), n, k),
+                bias=draw.random() < 0.5,
+                scale_dtype=draw.choice([torch.float16, torch.bfloat16]),
+                exact=exact,
+            )
+            if exact:
+                case.check_exact(integer_input(target, m, k))
+            else:
+                case.check_close(normal_input(target, m, k))

@@ -1,4 +1,4 @@
-"""Activations that are pruned to 2:4, and their product with a dense weight."""
+"""Activations that are sparsified to 2:4, and their product with a dense weight."""
 
 import itertools
 
@@ -12,6 +12,7 @@ from sprat.formats.activations import ACTIVATIONS
 from sprat.formats.scheme import Scheme
 from support import ROUNDING, VIEWS, integer_input, normal_input
 
+pytestmark = pytest.mark.formats("fp8-2:4")
 FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
@@ -50,31 +51,32 @@ def test_what_is_kept(target, options, expected):
 
 
 @pytest.mark.parametrize("element", FP8_DTYPES)
-@pytest.mark.parametrize("by", ["magnitude", "value"])
-@pytest.mark.parametrize("relu2", [False, True])
-def test_pruning_gives_the_references_bits(target, element, by, relu2):
-    options = {"element": element, "by": by, "relu2": relu2}
-    for m, k in [(1, 1), (3, 7), (2, 64), (5, 250), (3, 28672), (300, 1032)]:
-        check_pruning(normal_input(target, m, k), **options)
-    every_tie = torch.tensor(list(itertools.product([-2, -1, 0, 1, 2], repeat=4)))
-    check_pruning(every_tie.view(25, 100).to(target.device, target.dtype), **options)
-    x = normal_input(target, 5, 200)
-    x[0], x[1, 7], x[2, 0], x[3, 199] = 0, torch.nan, torch.inf, -torch.inf
-    check_pruning(x, **options)
+def test_pruning_gives_the_references_bits(target, element):
+    for relu2 in (False, True):
+        for by in ("magnitude", "value"):
+            options = {"element": element, "by": by, "relu2": relu2}
+            for m, k in [(1, 1), (3, 7), (2, 64), (5, 250), (3, 28672), (300, 1032)]:
+                check_pruning(normal_input(target, m, k), **options)
+            every_tie = torch.tensor(list(itertools.product([-2, -1, 0, 1, 2], repeat=4)))
+            check_pruning(every_tie.view(25, 100).to(target.device, target.dtype), **options)
+            x = normal_input(target, 5, 200)
+            x[0], x[1, 7], x[2, 0], x[3, 199] = 0, torch.nan, torch.inf, -torch.inf
+            check_pruning(x, **options)
 
 
-@pytest.mark.parametrize("view", VIEWS)
-def test_views(target, view):
-    x = VIEWS[view](lambda *shape: integer_input(target, *shape), 200)
-    check_pruning(x)
-    check_product(x, dense_weight(target, 72, 200))
+def test_views(target):
+    for view in VIEWS:
+        x = VIEWS[view](lambda *shape: integer_input(target, *shape), 200)
+        check_pruning(x)
+        check_product(x, dense_weight(target, 72, 200))
 
 
 @pytest.mark.parametrize(
     ("element", "weight_element"), list(itertools.product(FP8_DTYPES, repeat=2))
 )
 def test_products_with_a_bias_and_an_activation(target, element, weight_element):
-    sizes = [(1, 1, 1), (3, 37, 2048), (129, 8, 77), (70, 300, 576), (257, 1001, 1024)]
+    sizes = [(1, 1, 1), (3, 37, 2048), (129, 8, 77), (70, 300, 576)]
+    sizes.append(target.size((257, 1001, 1024), (130, 67, 300)))
     for (m, n, k), activation in zip(sizes, ACTIVATIONS, strict=True):
         weight = (*dense_weight(target, n, k, weight_element), integer_input(target, n))
         check_product(integer_input(target, m, k), weight, element, activation=activation)

@@ -63,9 +63,9 @@ def check_whole_models(mesh):
     with pytest.raises(ValueError, match="sharded already"):
         sprat.shard(model, mesh)
     with tempfile.TemporaryDirectory() as folder:
-        with pytest.raises(ValueError, match="only its share"):
+        with pytest.raises(ValueError, match="only its shard"):
             sprat.save(model, folder)
-        with pytest.raises(ValueError, match="only its share"):
+        with pytest.raises(ValueError, match="only its shard"):
             model.save_pretrained(folder)
 
 

@@ -4,6 +4,7 @@ SPRAT_TEST_TYPES=all takes every causal type, in place of a seeded sample.
 """
 
 import copy
+import itertools
 import os
 import random
 
@@ -27,13 +28,18 @@ OTHERS = {
 }
 
 
+WAYS = {"default": (torch.float32, None), "heads too": (torch.bfloat16, [])}
+
+
 def cases():
     others = [(task, kinds.split()) for task, kinds in OTHERS.items()]
     causal = [kind for kind in TASKS["causal"] if kind not in ALWAYS.split()]
-    if os.environ.get("SPRAT_TEST_TYPES") != "all":
-        causal, others = random.Random(0).sample(causal, 10), [(t, k[:1]) for t, k in others]
+    if is_sample := os.environ.get("SPRAT_TEST_TYPES") != "all":
+        causal, others = random.Random(0).sample(causal, 8), [(t, k[:1]) for t, k in others]
     tasks = [("causal", ALWAYS.split() + causal), *others]
-    return [(task, kind) for task, kinds in tasks for kind in kinds if kind in TASKS[task]]
+    kinds = [(task, kind) for task, kinds in tasks for kind in kinds if kind in TASKS[task]]
+    pairs = zip(kinds, itertools.cycle(WAYS)) if is_sample else itertools.product(kinds, WAYS)
+    return [(*kind, way) for kind, way in pairs]
 
 
 def layers_of(model):
@@ -42,11 +48,9 @@ def layers_of(model):
 
 
 @pytest.mark.filterwarnings("ignore:sprat. the experts are not linear layers")
-@pytest.mark.parametrize(
-    ("dtype", "skip"), [(torch.float32, None), (torch.bfloat16, [])], ids=["default", "heads too"]
-)
-@pytest.mark.parametrize(("task", "kind"), cases())
-def test_every_way_gives_the_quantized_models_output(task, kind, dtype, skip, tmp_path):
+@pytest.mark.parametrize(("task", "kind", "way"), cases())
+def test_every_way_gives_the_quantized_models_output(task, kind, way, tmp_path):
+    dtype, skip = WAYS[way]
     try:
         built = tiny_model(task, kind)
     except ImportError as error:

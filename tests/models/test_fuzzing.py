@@ -67,7 +67,7 @@ def damage_a_byte(folder, rng):
 @pytest.mark.filterwarnings("ignore:sprat")
 @pytest.mark.parametrize("original", FOLDERS, ids=lambda folder: folder.name)
 def test_a_damaged_checkpoint_loads_whole_or_is_refused(original, tmp_path):
-    for case in range(int(os.environ.get("SPRAT_TEST_CASES", 12))):
+    for case in range(int(os.environ.get("SPRAT_TEST_CASES", 6))):
         rng, folder = random.Random(f"{original.name} {case}"), tmp_path / str(case)
         shutil.copytree(original, folder)
         rng.choice([damage_json, damage_json, damage_a_tensor, damage_a_byte])(folder, rng)

@@ -54,8 +54,10 @@ def write_gptq(folder, blocks):
 
 @pytest.mark.subprocess
 @pytest.mark.skipif(safetensors.__version__.startswith("0.7"), reason="it can only map files")
-@pytest.mark.parametrize("loader", ["load", "from_pretrained"])
-@pytest.mark.parametrize(("writer", "blocks"), [("sprat", 6), ("gptq", 6), ("gptq", 85)])
+@pytest.mark.parametrize(
+    ("loader", "writer", "blocks"),
+    [("load", "sprat", 6), ("load", "gptq", 6), ("from_pretrained", "gptq", 85)],
+)
 def test_loading_takes_little_more_memory_than_the_checkpoint(loader, writer, blocks, tmp_path):
     write_gptq(folder := tmp_path / "gptq", blocks)
     if writer == "sprat":

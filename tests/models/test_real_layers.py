@@ -1,4 +1,5 @@
-import pytest
+import fnmatch
+
 import safetensors
 
 import sprat
@@ -6,12 +7,16 @@ from sprat.formats.weight import quantize_weight
 from support import Case, float_layer, normal_input, options_of
 
 
-@pytest.mark.parametrize(
-    "block", [0, *(pytest.param(block, marks=pytest.mark.native) for block in (11, 29))]
-)
-def test_real_weights_give_the_references_output(target, format, real_model_folder, block):
+@pytest.mark.native
+def test_real_weights_give_the_references_output(target, format, real_model_folder):
+    """Each kind of layer, from the first block, a middle one or the last."""
+    blocks = {"q": 0, "k": 11, "v": 29, "o": 0, "gate": 29, "up": 0, "down": 11}
     with safetensors.safe_open(real_model_folder / "model.safetensors", "pt") as file:
-        names = [name for name in file.keys() if f".layers.{block}." in name and "_proj" in name]  # noqa: SIM118
+        names = [
+            n
+            for kind, block in blocks.items()
+            for n in fnmatch.filter(file.keys(), f"*.{block}.*.{kind}_proj*")
+        ]
         weights = [file.get_tensor(name).to(target.device, target.dtype) for name in names]
     assert len(weights) == 7
     for weight in weights:

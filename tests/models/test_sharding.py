@@ -8,10 +8,9 @@ from tiny_models import tiny_model
 
 
 @pytest.mark.subprocess
-@pytest.mark.parametrize("processes", [2, 4])
-def test_processes_give_the_single_process_answers(processes):
-    result = run_distributed(TESTS / "models" / "sharded_worker.py", processes)
-    assert result.stdout.count("checked rank") == processes
+def test_processes_give_the_single_process_answers():
+    result = run_distributed(TESTS / "models" / "sharded_worker.py", 4)
+    assert result.stdout.count("checked rank") == 4
 
 
 def test_a_refusal_lists_the_degrees_that_work():

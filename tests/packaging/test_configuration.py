@@ -147,7 +147,9 @@ def configure_cuda(tmp_path):
 
     def run(architectures, cutlass):
         (tmp_path / "cutlass").mkdir(exist_ok=True)
-        version = "#define CUTLASS_MAJOR {}\n#define CUTLASS_MINOR {}\n".format(*cutlass)
+        version = "".join(
+            map("#define CUTLASS_{} {}\n".format, ("MAJOR", "MINOR", "PATCH"), cutlass)
+        )
         (tmp_path / "cutlass" / "version.h").write_text(version)
         options = [f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DSPRAT_CUTLASS_HEADERS={tmp_path}"]
         return configure(
@@ -174,13 +176,13 @@ def code_by_library(folder):
 
 
 def test_each_library_gets_its_own_architectures_and_no_others(configure_cuda, tmp_path):
-    assert configure_cuda("8.0 9.0a 10.0a", (4, 3))[0]
+    assert configure_cuda("8.0 9.0a 10.0a", (4, 3, 4))[0]
     expected = {"cuda": {"sm_80", "sm_90", "sm_100"}, "sm90a": {"sm_90a"}, "sm100a": {"sm_100a"}}
     assert code_by_library(tmp_path) == expected
-    assert configure_cuda("7.5;8.6+PTX", (4, 3))[0]
+    assert configure_cuda("7.5;8.6+PTX", (4, 3, 4))[0]
     assert code_by_library(tmp_path) == {"cuda": {"sm_75", "sm_86", "compute_86"}}
-    succeeded, said = configure_cuda("10.0", (3, 8))
-    assert not succeeded and "add-on needs CUTLASS 4.3 or later, and found 3.8" in said
+    succeeded, said = configure_cuda("10.0", (4, 3, 3))
+    assert not succeeded and "add-on needs CUTLASS 4.3.4 or later, and found 4.3.3" in said
 
 
 def test_the_recipe_and_the_package_have_one_version():

@@ -1,6 +1,7 @@
 """What the built libraries export, link and hold. None of this needs a GPU, or torch."""
 
 import ctypes
+import itertools
 import os
 import re
 import sys
@@ -91,6 +92,18 @@ def test_the_hopper_add_on_holds_wgmma_and_tma():
     dense = ["HGMMA.64x256x16", "IGMMA.64x256x32", "QGMMA.64x256x32"]
     sparse = ["HGMMA.SP.64x256x32", "IGMMA.SP.64x256x64", "QGMMA.SP.64x256x64"]
     assert not missing_instructions("sm90a", [*dense, *sparse, "UTMALDG", "UBLKCP"])
+
+
+def test_hopper_fences_its_loads_before_it_releases_a_stage():
+    """Only a release arrives with no count of bytes, on a barrier of the CTA's own."""
+    code = output_of("cuobjdump", "--dump-sass", path_of("sm90a"))
+    kernels = [text for text in code.split("Function : ") if "gemm_kernel" in text[:200]]
+    events = r"\b(LDSM?|FENCE\.VIEW\.ASYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0)\b"
+    for kernel in kernels:
+        seen = re.findall(events, kernel.replace("@!PT LDS", ""))
+        before = [last for last, event in itertools.pairwise(seen) if event.startswith("SYNCS")]
+        assert set(before) == {"FENCE.VIEW.ASYNC"}, kernel[:200]
+    assert len(kernels) > 500
 
 
 def test_the_blackwell_add_on_holds_block_scaled_tcgen05():

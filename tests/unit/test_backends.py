@@ -1,5 +1,6 @@
 import itertools
 import shutil
+import struct
 import subprocess
 import threading
 from pathlib import Path
@@ -56,16 +57,19 @@ def test_a_back_end_that_cannot_run_raises_when_forced():
         layer_of()(torch.ones(64))
 
 
-def test_a_back_end_takes_the_formats_of_the_table_and_no_others(backend):
-    names = ["mxfp8", "mxfp4"] if backend.backend.startswith("sm100a") else sprat.formats()
-    schemes = [scheme for name in names for scheme in Scheme.every(name)]
-    if any(status.detail.endswith("code for 7.5") for status in sprat.backends()):
-        schemes = [s for s in schemes if not s.is_sparse or backend.backend != "cuda"]
-    table = {WeightSpec.of(s, 1, 1, dtype).fields() for s in schemes for dtype in SCALE_DTYPES}
-    elements, flag, groups = list(map(int, Element)), (0, 1), (0, 16, 32, 48, 64, 128, 256, 512)
-    every = itertools.product([1], [1], elements, elements, flag, elements, groups, flag, flag)
+@pytest.mark.formats("mxfp8")
+def test_a_back_end_takes_the_formats_that_list_it_and_no_others(backend):
+    schemes = [scheme for name in sprat.formats() for scheme in Scheme.every(name)]
+    specs = [WeightSpec.of(scheme, 1, 1, dtype) for scheme in schemes for dtype in SCALE_DTYPES]
+    listed = {spec.fields() for spec in specs if backend.runs(spec.scheme)}
+    # Every format, and all that differ from one in a single field.
+    tried, values = set(), [*range(len(Element)), 16, 32, 48, 64, 128, 256, 512]
+    for fields, at, value in itertools.product({s.fields() for s in specs}, range(18), values):
+        numbers = [*struct.unpack("3q18h4x", struct.pack("8q", *fields))]
+        numbers[3 + at] = value
+        tried.add(struct.unpack("8q", struct.pack("3q18h4x", *numbers)))
     refusal, where = torch.ops.sprat.refusal.default, (Element.FP16, backend.device.index or 0)
-    assert {fields for fields in every if not refusal(backend.backend, fields, *where)} == table
+    assert {fields for fields in tried if not refusal(backend.backend, fields, *where)} == listed
 
 
 def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):

@@ -1,4 +1,4 @@
-"""What can be known of `sm100a` without its hardware. The conformance suite runs its stand-in."""
+"""What can be known of `sm100a` without its hardware. The conformance suite runs its mock."""
 
 import itertools
 import subprocess

@@ -7,7 +7,7 @@ import torch
 
 import sprat
 from sprat.formats import narrow
-from sprat.formats.blocks import round_to_mx
+from sprat.formats.blocks import quantize_to_mx
 from sprat.formats.elements import Element
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import CHANNEL_SCALES, CODES, SCALES, WeightSpec
@@ -84,7 +84,7 @@ def test_blocks_of_zeros_tiny_values_and_values_that_are_not_finite(name):
     assert stored.tensors[SCALES].tolist() == [[0, 0, 255, 255]]
     codes = stored.tensors[CODES].flatten()
     assert codes.count_nonzero() == 4 * stored.spec.scheme.element.bits
-    for values in (stored.dequantize()[0], round_to_mx(torch.tensor(row), stored.spec)):
+    for values in (stored.dequantize()[0], quantize_to_mx(torch.tensor(row), stored.spec)):
         assert values[:64].tolist() == row[:64] and values[64:].isnan().all()
 
 

@@ -112,7 +112,7 @@ def test_selftest_passes_every_format(capsys):
 @pytest.mark.subprocess
 def test_selftest_fails_on_one_wrong_output(tmp_path):
     settings = ('-DFAULT="last output"', f'-DCPU_LIBRARY="{find_library("cpu")}"')
-    compile_cpp("stand_ins/faulty.cpp", tmp_path / "libsprat_cpu.so", "-shared", "-fPIC", *settings)
+    compile_cpp("simulated/faulty.cpp", tmp_path / "libsprat_cpu.so", "-shared", "-fPIC", *settings)
     folders = f"{tmp_path}:{find_library('torch').parent}"
     result = run_python(
         "-m", "sprat", "selftest", "--device", "cpu", check=False, SPRAT_BACKEND_PATH=folders

@@ -16,7 +16,7 @@ def trial(request, tmp_path, monkeypatch):
     name = "trial_" + request.param.replace(" ", "_")
     settings = (f'-DFAULT="{request.param}"', f'-DCPU_LIBRARY="{find_library("cpu")}"')
     library = tmp_path / f"libsprat_{name}.so"
-    compile_cpp("stand_ins/faulty.cpp", library, "-shared", "-fPIC", "-ldl", *settings)
+    compile_cpp("simulated/faulty.cpp", library, "-shared", "-fPIC", "-ldl", *settings)
     monkeypatch.setenv("SPRAT_BACKEND_PATH", str(tmp_path), prepend=":")
     with as_fastest(NativeBackend(name, "cpu", "the tests", proven=False)):
         yield name

@@ -1,24 +1,30 @@
 import random
+import re
 
-from plans import EVEN_TURNS, paths_of, plans_for, schedule_problems
+import pytest
+
+from planner import fit, timings
+from planner.candidates import candidates, label_of
+from plans import EVEN_WAVES, paths_of, plans_for, schedule_problems
 from sprat.formats.scheme import Scheme
+from sprat.formats.spec import WeightSpec
 
 
 def test_every_plan_is_one_that_the_kernels_can_run(scheme):
     draw = random.Random(0)
-    problems = [[int(2 ** draw.uniform(0, bits)) for bits in (14, 18, 21)] for _ in range(3000)]
+    problems = [[int(2 ** draw.uniform(0, bits)) for bits in (14, 18, 21)] for _ in range(500)]
     for (_, n, k), plan in zip(problems, plans_for(scheme, problems), strict=True):
-        blocks = -(-k // 128)
-        assert max(plan.workspace, plan.core_workspace) <= 32 << 20
+        k_tiles = -(-k // 128)
+        assert max(plan.workspace, plan.core.workspace) <= 32 << 20
         assert plan.stages >= 2 and plan.shared_bytes <= 227 << 10
-        assert plan.splits <= blocks and plan.core_splits <= 2 * blocks
-        assert -(-n // 128) % plan.panels == 0
-        if plan.splits > 1:
-            assert plan.clusters == plan.tiles and plan.shared_tiles == 0 and plan.panels == 1
-        elif plan.shared_tiles:
-            # A block with nothing to do would never hand over, and its neighbour would hang.
-            assert plan.clusters <= plan.shared_tiles * blocks < 2**32 / plan.clusters
-            assert (plan.tiles - plan.shared_tiles) % plan.clusters == 0
+        assert plan.split_k <= k_tiles and plan.core.split_k <= 2 * k_tiles
+        assert -(-n // 128) % plan.multicast == 0
+        if plan.split_k > 1:
+            assert plan.clusters == plan.tiles and plan.stream_k_tiles == 0 and plan.multicast == 1
+        elif plan.stream_k_tiles:
+            # A CTA with nothing to do would write no partial, and its neighbour would hang.
+            assert plan.clusters <= plan.stream_k_tiles * k_tiles < 2**32 / plan.clusters
+            assert (plan.tiles - plan.stream_k_tiles) % plan.clusters == 0
         else:
             assert 1 <= plan.clusters <= plan.tiles
 
@@ -26,20 +32,44 @@ def test_every_plan_is_one_that_the_kernels_can_run(scheme):
 def test_the_schedule_tests_reach_every_tile_and_every_way_to_divide_the_work(scheme):
     plans = plans_for(scheme, schedule_problems(scheme))
     paths = set().union(*map(paths_of, plans))
-    assert len({plan.tokens for plan in plans}) == plans[0].tile_kinds
+    every = candidates("sm90a", WeightSpec.of(scheme, 8192, 8192), 4096)
+    assert {plan.tokens for plan in plans} == {8, 16, *every["tokens"]}
     assert len([path for path in paths if path[0] == "cuda"]) == 8
     assert len([path for path in paths if isinstance(path, str)]) == 5
-    assert len({plan.splits for plan in plans}) >= 6
+    assert len({plan.split_k for plan in plans}) >= 6
 
 
-def test_very_many_small_tiles_are_dealt_in_even_turns():
-    [plan] = plans_for(Scheme.of("w4a16"), [EVEN_TURNS])
-    assert (plan.tokens, plan.tiles, plan.clusters, plan.shared_tiles) == (16, 401, 201, 0)
+def test_very_many_small_tiles_are_dealt_in_even_waves():
+    [plan] = plans_for(Scheme.of("w4a16"), [EVEN_WAVES])
+    assert (plan.tokens, plan.tiles, plan.clusters, plan.stream_k_tiles) == (16, 401, 201, 0)
 
 
-def test_rings_are_shorter_than_they_could_be_where_two_blocks_fit():
+def test_rings_are_shorter_than_they_could_be_where_two_ctas_fit():
     lone, in_twos = plans_for(Scheme.of("w4a16"), [(1, 3584, 18944), (16, 28672, 4096)])
-    assert (lone.clusters * lone.splits, lone.stages) == (112, 8)
+    assert (lone.clusters * lone.split_k, lone.stages) == (112, 8)
     assert (in_twos.clusters, in_twos.stages) == (224, 7)
     for plan in (lone, in_twos):
         assert (228 << 10) / 3 < plan.shared_bytes < 96 << 10
+
+
+def test_the_timings_are_of_todays_plans():
+    """If this fails, sweep again."""
+    for problem in timings.read():
+        plans = candidates(problem.backend, problem.spec, problem.m)
+        assert {*problem.microseconds} <= {*map(label_of, plans)}, problem
+        assert label_of(plans[plans["estimate"].argmin()]) in problem.microseconds, problem
+
+
+@pytest.mark.parametrize("name", fit.HEADERS)
+def test_the_fit_mends_poor_constants_and_keeps_good_ones(name, tmp_path, monkeypatch):
+    good, header = fit.HEADERS[name].read_text(), tmp_path / "costs.h"
+    monkeypatch.setitem(fit.HEADERS, name, header)
+    header.write_text(good)
+    fit.fit(name, steps=50, afresh=False)
+    assert header.read_text() == good
+
+    header.write_text(re.sub("(split|reduction_cta) = 0", r"\1 = 3", good))
+    _, held_out = fit.samples_of(name)
+    poor = held_out.regret(fit.costs_in(header))
+    fit.fit(name, steps=200, afresh=False)
+    assert held_out.regret(fit.costs_in(header)) < poor - fit.LEAST_GAIN

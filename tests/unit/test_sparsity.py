@@ -7,11 +7,11 @@ import torch
 
 import sprat
 from sprat import ops
-from sprat.formats.table import FORMATS
+from sprat.formats.scheme import Scheme
 from support import float_layer, tiny_llama
 
 each_sparse_format = pytest.mark.parametrize(
-    "name", [row.name for row in FORMATS.values() if row.sparse]
+    "name", [name for name in sprat.formats() if Scheme.of(name).is_sparse]
 )
 PATTERNS = [pattern for pattern in itertools.product([0, 1], repeat=4) if sum(pattern) <= 2]
 

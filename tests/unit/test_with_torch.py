@@ -8,6 +8,7 @@ from torch import func, nn
 from torch.autograd import forward_ad
 
 import sprat
+from sprat.runtime.backends import NATIVE_BACKENDS
 from support import float_layer, run_python
 
 
@@ -65,9 +66,8 @@ assert torch.equal(result, y) and torch.equal(x.grad, grad)
 
 
 @pytest.mark.subprocess
+@pytest.mark.backends(*NATIVE_BACKENDS)
 def test_an_exported_program_runs_and_has_gradients_in_a_new_process(backend, tmp_path):
-    if backend.backend not in ("cpu", "cuda", "sm90a", "rocm"):
-        pytest.skip("a new process does not know the tests' own back ends")
     model = sprat.quantize(nn.Sequential(nn.Linear(128, 64)).to(backend.device, backend.dtype))
     x = torch.randn(4, 128).to(backend.device, backend.dtype)
     torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
@@ -100,17 +100,18 @@ class HeapInfo(ctypes.Structure):
 
 
 @pytest.mark.native
-def test_no_operator_leaks_host_memory(backend):
+@pytest.mark.formats("w8a8", "mxfp8")
+def test_no_operator_leaks_host_memory(backend, format):
     mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = HeapInfo
-    name = "mxfp8" if backend.backend.startswith("sm100a") else "w8a8"
-    layer = sprat.Linear.from_linear(nn.Linear(32, 16).to(backend.device, backend.dtype), name)
+    layer = sprat.Linear.from_linear(nn.Linear(32, 16).to(backend.device, backend.dtype), format)
     x, used = torch.randn(1, 32).to(backend.device, backend.dtype), []
     for calls in (200, 2000):
         for _ in range(calls):
             layer(x)
+            layer.dequantize()
             sprat.Linear(layer.quantized_weight())
-            if name == "w8a8":
+            if format == "w8a8":
                 sprat.ops.linear(sprat.ops.quantize_activations(x, "int8"), layer)
                 sprat.ops.sparsify_activations(x)
         used.append(mallinfo().in_use)

@@ -15,7 +15,7 @@ struct Atom {
   static constexpr int kInputs = (IsSparse ? 512 : 256) / bits_of(Input);
   static constexpr int kXRegisters = kInputs * kInputBytes / 16;  // For 8 tokens.
 
-  using Sum = std::conditional_t<is_integer(Input), int32_t, float>;
+  using Accumulator = std::conditional_t<is_integer(Input), int32_t, float>;
   using Operand = uint32_t[4 + IsSparse];  // A lane's share of 16 channels, then their positions.
   using Sparse = Atom<Weight, Input, true>;
 };

@@ -1,9 +1,11 @@
 // What the CUDA back ends have in common: the layout, and the handling of inputs.
 #pragma once
 
+#include "abi/formats.h"
 #include "abi/limits.h"
 #include "cuda/common/device.h"
 #include "cuda/common/gemm.h"
+#include "numeric/experts.h"
 
 namespace sprat::cuda {
 
@@ -11,16 +13,23 @@ struct CommonBackend {
   static constexpr int kDeviceType = SPRAT_GPU;
   static constexpr const char* kLayout = "fragments128";
 
-  static void round_tokens(const SpratRounding& job, const SpratContext& context);
-  static void prune_tokens(const SpratPruning& job, const SpratContext& context);
+  static void quantize_activations(const SpratActivations& job, const SpratContext& context);
+  static void sparsify_activations(const SpratSparseActivations& job, const SpratContext& context);
+
+  static void check_support(const SpratWeight& weight, int element, int /*device*/) {
+    format_number(weight);
+    check_gpu_limits(weight, element);
+  }
 
   static int64_t packed_bytes(const SpratWeight& weight) { return Layout(weight).bytes(); }
   static void pack(const SpratWeight& weight, const SpratStored& from, void* to,
                    const SpratContext& context);
   static void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
                      const SpratContext& context);
+  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+                         const SpratContext& context);
 
-  // The room for an aligned or rounded copy of x, or 0 if kernels can read x as it is.
+  // The room for an aligned or quantized copy of x, or 0 if kernels can read x as it is.
   static int64_t input_copy_bytes(const SpratProblem& problem);
   // Makes the device current, and makes that copy if it is needed.
   static Gemm prepare(const SpratProblem& problem, void* room, const SpratContext& context);

@@ -1,8 +1,10 @@
-// What the planners share: facts about a GPU, and how times combine.
+// Facts about a GPU, and about the context that a call runs in.
 #pragma once
 
-#include <cmath>
 #include <string>
+#include <tuple>
+
+#include "abi/sprat.h"
 
 namespace sprat::cuda {
 
@@ -16,17 +18,26 @@ inline std::string capability_name(int capability) {
   return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
 }
 
-// The time of two activities that overlap, but not perfectly: the fourth root of their fourth
-// powers.
-inline double overlapped(double first, double second) {
-  first *= first, second *= second;
-  return std::sqrt(std::sqrt(first * first + second * second));
-}
-
-constexpr int kMaxDevices = 64;
-
-// Cached. Does not start a context on the device.
+// Of the whole device. Cached, and does not start a context on it.
 const Device& device_facts(int device);
+
+// Makes a context of the device current. One that is already, such as a green one, stays so.
+void enter_device(int device);
+
+// Never reused within a process.
+uint64_t current_context_id();
+
+// The part of a GPU that a stream's kernels run on: all of it, or a green context's.
+struct Partition {
+  Device device;  // With only the partition's multiprocessors.
+  uint64_t context_id;
+  void* green_context;
+
+  auto key() const { return std::tuple(context_id, green_context, device.multiprocessors); }
+};
+
+// Enters the device too.
+Partition partition_of(const SpratContext& context);
 
 // The architecture that this library's code for the device was written for: 80 for compute_80 PTX,
 // even on a newer GPU. Throws if the library holds nothing that the device can run.

@@ -1,5 +1,5 @@
-// Copies x for kernels that cannot read it where it is, or that need it rounded to MX.
-#include "cuda/common/token_blocks.cuh"
+// Copies x for kernels that cannot read it where it is, or that need it quantized to MX.
+#include "cuda/common/token_ctas.cuh"
 
 namespace sprat::cuda {
 namespace {
@@ -18,17 +18,18 @@ __global__ void copy_to_aligned_rows(const Gemm gemm, int64_t row_bytes, uint32_
   to[index] = word;
 }
 
-// Without block-scaled tensor cores, the rounded values stay in x's type. A thread writes a piece.
+// Without block-scaled tensor cores, the quantized values stay in x's type. A thread writes a
+// piece.
 template <bool Aligned>
-__global__ void __launch_bounds__(kThreads) round_to_mx(const Gemm gemm, uint4* to, int stride) {
+__global__ void __launch_bounds__(kThreads) quantize_to_mx(const Gemm gemm, uint4* to, int stride) {
   const unsigned parts = ceil_div(stride, kThreads);
   const int64_t token = blockIdx.x / parts;
   const int at = blockIdx.x % parts * kThreads + threadIdx.x;
   const auto* x = reinterpret_cast<const uint16_t*>(gemm.x + token * gemm.x_row_bytes);
-  // A few blocks of ours are in nobody's way.
-  begin_token_block(gridDim.x <= 4 || gemm.m > kMostTokensOfCrowdingTiles);
+  // A few CTAs of ours are in nobody's way.
+  begin_token_cta(gridDim.x <= 4 || gemm.m > kMostTokensOfCrowdingTiles);
   const uint4 piece = at < stride ? load_piece<Aligned>(x, at * kPieceInputs, gemm.k) : uint4{};
-  const MxBlock block = block_of_piece(piece, gemm.input_element, gemm.element);
+  const MxBlock block = block_of_piece(piece, gemm.input_element, gemm.mx_element);
   const auto rounded = [&](uint32_t pair) {
     const float2 before = widen(pair, gemm.input_element);
     const float2 after{block.rounded(before.x), block.rounded(before.y)};
@@ -53,20 +54,20 @@ int64_t CommonBackend::input_copy_bytes(const SpratProblem& problem) {
   check_gpu_tokens(problem.m);
   const Gemm gemm(problem);
   const bool readable = is_aligned(gemm) && gemm.x_row_bytes >= row_bytes_of(gemm);
-  if (readable && !problem.weight.mx_inputs) return 0;
+  if (readable && !has_mx_activations(problem.weight)) return 0;
   return round_up(problem.m * copied_row_bytes(gemm), 256);
 }
 
 Gemm CommonBackend::prepare(const SpratProblem& problem, void* room, const SpratContext& context) {
-  check(cudaSetDevice(context.device));
+  enter_device(context.device);
   Gemm gemm(problem);
   if (input_copy_bytes(problem) == 0) return gemm;
   const int64_t stride = copied_row_bytes(gemm);
-  if (problem.weight.mx_inputs) {
+  if (has_mx_activations(problem.weight)) {
     const int pieces = stride / sizeof(uint4);
     Launch{problem.m * ceil_div(pieces, kThreads), kThreads, 0,
-           /*early=*/code_architecture(context.device) >= 90}(
-        context.stream, is_aligned(gemm) ? round_to_mx<true> : round_to_mx<false>, gemm,
+           /*pdl=*/code_architecture(context.device) >= 90}(
+        context.stream, is_aligned(gemm) ? quantize_to_mx<true> : quantize_to_mx<false>, gemm,
         static_cast<uint4*>(room), pieces);
   } else {
     Launch{ceil_div(problem.m * stride / 4, kThreads), kThreads}(

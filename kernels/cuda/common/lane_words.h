@@ -36,13 +36,13 @@ struct FloatPlaces {
 };
 
 // Where a bit of a gathered word's low half comes from.
-SPRAT_INLINE BitPlace before_gathering(int bits, int reg, int bit) {
+SPRAT_INLINE constexpr BitPlace before_gathering(int bits, int reg, int bit) {
   if (bits == 4) return {reg / 4, bit < 8 ? bit - 3 : bit == 8 ? 0 : 1};
   if (bits == 8) return {reg / 2, bit / 4 == 2 ? bit + 4 : bit - 4};
   return {reg / 8 * 3 + bit / 4 - 1, bit % 4};
 }
 
-SPRAT_INLINE BitPlace place_for_halves(int element, int reg, int slot, int bit) {
+SPRAT_INLINE constexpr BitPlace place_for_halves(int element, int reg, int slot, int bit) {
   const int bits = bits_of(element);
   if (is_integer(element) || is_half(element))
     return {reg * bits / 16, reg * bits % 16 + 16 * slot + bit};
@@ -55,19 +55,9 @@ SPRAT_INLINE BitPlace place_for_halves(int element, int reg, int slot, int bit) 
 }
 
 // Four-bit weights of the two steps share bytes, so the words are also an int4 multiply's operand.
-SPRAT_INLINE BitPlace place_for_bytes(int bits, int reg, int slot, int bit) {
+SPRAT_INLINE constexpr BitPlace place_for_bytes(int bits, int reg, int slot, int bit) {
   return bits == 8 ? BitPlace{reg, 8 * slot + bit}
                    : BitPlace{reg % 4, 8 * slot + reg / 4 * 4 + bit};
-}
-
-// Among the words of a whole fragment.
-SPRAT_INLINE BitPlace place_in_fragment(ChunkShape chunk, int element, bool byte_inputs,
-                                        int channel, int input, int bit) {
-  const int shift = byte_inputs ? 2 : 1, slot = input & ((1 << shift) - 1), run = input >> shift;
-  const int lane = channel / 2 * 4 + run % 4, reg = run / 4 * 2 + channel % 2;
-  const BitPlace place = byte_inputs ? place_for_bytes(bits_of(element), reg, slot, bit)
-                                     : place_for_halves(element, reg, slot, bit);
-  return {chunk.word_index(place.word, lane), place.bit};
 }
 
 // The nibble of one of a chunk's 16 quads, where the sparse instructions look for it.
@@ -80,7 +70,7 @@ SPRAT_INLINE BitPlace place_of_positions(ChunkShape chunk, bool byte_inputs, int
 
 // Whether the tensor cores get an integer's code as it lies, so that it must be two's complement.
 SPRAT_INLINE bool packs_signed(const SpratWeight& weight) {
-  return is_integer(weight.element) && weight.scale_element == SPRAT_NONE;
+  return is_integer(weight.quant.element) && weight.quant.group_scale.element == SPRAT_NONE;
 }
 
 }  // namespace sprat::cuda

@@ -1,13 +1,15 @@
 // Host helpers for the CUDA runtime.
 #pragma once
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+#include <map>
 #include <mutex>
-#include <optional>
 
 #include "abi/table.h"
 #include "cuda/common/device.h"
+#include "numeric/basics.h"
 
 namespace sprat::cuda {
 
@@ -15,29 +17,38 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-// A value worked out once for each device.
-template <class Value>
-class PerDevice {
+// Through the runtime, so that the library loads where there is no driver. Null if it lacks one.
+inline void* driver_function(const char* name, int version) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, at_least(version, 12000), cudaEnableDefault);
+  return function;
+}
+
+#define SPRAT_DRIVER_FUNCTION(name, version) \
+  reinterpret_cast<PFN_##name##_v##version>(driver_function(#name, version))
+
+// A value worked out once for each key.
+template <class Key, class Value>
+class Memo {
  public:
   template <class Make>
-  const Value& get(int device, Make make) {
-    require(device >= 0 && device < kMaxDevices, "there is no such CUDA device");
+  const Value& get(const Key& key, Make make) {
     const std::lock_guard lock(mutex_);
-    if (!values_[device]) values_[device] = make();
-    return *values_[device];
+    const auto found = values_.find(key);
+    return (found == values_.end() ? values_.emplace(key, make()).first : found)->second;
   }
 
  private:
   std::mutex mutex_;
-  std::optional<Value> values_[kMaxDevices];
+  std::map<Key, Value> values_;
 };
 
 struct Launch {
-  int64_t blocks;
+  int64_t ctas;
   int threads;
   int shared_bytes = 0;
-  // Start while the stream's last kernel drains. Only for kernels that wait_for_earlier_kernels().
-  bool early = false;
+  // Programmatic dependent launch: start while the last kernel drains. The kernel must pdl_wait().
+  bool pdl = false;
   int cluster = 1;
 
   template <class... Parameters, class... Arguments>
@@ -48,9 +59,9 @@ struct Launch {
   }
 
   cudaLaunchConfig_t configure(void* stream, cudaLaunchAttribute (&attributes)[2]) const {
-    require(blocks <= INT32_MAX, "the problem needs more than 2^31 thread blocks");
+    require(ctas <= INT32_MAX, "the problem needs more than 2^31 CTAs");
     unsigned count = 0;
-    if (early) {
+    if (pdl) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }
@@ -58,16 +69,16 @@ struct Launch {
       attributes[count].id = cudaLaunchAttributeClusterDimension;
       attributes[count++].val.clusterDim = {unsigned(cluster), 1, 1};
     }
-    return {dim3(blocks), dim3(threads), size_t(shared_bytes), static_cast<cudaStream_t>(stream),
-            attributes,   count};
+    return {dim3(ctas), dim3(threads), size_t(shared_bytes), static_cast<cudaStream_t>(stream),
+            attributes, count};
   }
 };
 
-// Without leave, a block gets 48 KB of shared memory.
+// Without leave, a CTA gets 48 KB of shared memory.
 template <auto Kernel>
-void allow_shared_bytes(int device, int bytes) {
-  static PerDevice<bool> allowed;
-  allowed.get(device, [bytes] {
+void allow_shared_bytes(int bytes) {
+  static Memo<uint64_t, bool> allowed;
+  allowed.get(current_context_id(), [bytes] {
     check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
     return true;
   });

@@ -1,6 +1,6 @@
 // The packed form of the CUDA back ends. One copy serves mma.sync and wgmma, at every batch size.
 //
-// Channels go in panels of 128, and a panel is a run of chunks of 64 inputs, two to a block. A
+// Channels go in panels of 128, and a panel is a run of chunks of 64 inputs, two to a K tile. A
 // chunk is 8 fragments of 16 channels, and a fragment gives each of a warp's 32 lanes a few words:
 // its share of the A operands, as lane_words.h arranges them. Operand rows r and r + 8 are channels
 // 2r and 2r + 1, so that a lane's scales and outputs are adjacent in memory. The group records of
@@ -14,7 +14,7 @@ namespace sprat::cuda {
 constexpr int kPanelChannels = 128;
 constexpr int kStripChannels = 64;
 constexpr int kFragmentChannels = 16;
-constexpr int kBlockInputs = 128;
+constexpr int kTileK = 128;
 constexpr int kChunkInputs = 64;
 constexpr int kSmallestGroup = 32;
 constexpr int kWarpThreads = 32;
@@ -28,7 +28,7 @@ struct ChunkShape {
     return kStripChannels / kFragmentChannels * fragment_bytes();
   }
   SPRAT_INLINE constexpr int bytes() const { return 2 * strip_bytes(); }
-  SPRAT_INLINE constexpr int block_bytes() const { return 2 * bytes(); }
+  SPRAT_INLINE constexpr int k_tile_bytes() const { return 2 * bytes(); }
 
   // A fragment is planes of 4, 2 or 1 words a lane, so that each is one load without conflicts.
   SPRAT_INLINE constexpr int plane_words(int word) const {
@@ -46,29 +46,30 @@ using Record = GroupRecord<kPanelChannels>;
 // Block scales go a chunk to a record, as scale_words.h says, which kernels then treat as one
 // group.
 SPRAT_INLINE int groups_in_record(const SpratWeight& weight) {
-  return has_block_scales(weight) ? kChunkInputs / weight.group_size : 1;
+  return has_block_scales(weight) ? kChunkInputs / weight.quant.group_scale.group_k : 1;
 }
 
 struct Layout {
   ChunkShape chunk;
-  int panels, blocks, groups, record_bytes, channel_scale_bytes;
+  int panels, k_tiles, groups, record_bytes, channel_scale_bytes;
 
   // A lane has 32 weights of a fragment, and so as many words as a weight has bits. If sparse, it
   // has half of that, and a word of positions.
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
-      : chunk{weight.sparse ? bits_of(weight.element) / 2 + 1 : bits_of(weight.element)},
+      : chunk{weight.quant.sparse ? bits_of(weight.quant.element) / 2 + 1
+                                  : bits_of(weight.quant.element)},
         panels(ceil_div(weight.n, kPanelChannels)),
-        blocks(ceil_div(weight.k, kBlockInputs)),
-        groups(group_count(weight, round_up(weight.k, kBlockInputs)) / groups_in_record(weight)),
+        k_tiles(ceil_div(weight.k, kTileK)),
+        groups(group_count(weight, round_up(weight.k, kTileK)) / groups_in_record(weight)),
         record_bytes(Record::bytes(weight) * groups_in_record(weight)),
         channel_scale_bytes(has_channel_scales(weight) || has_block_scales(weight) ? sizeof(float)
                                                                                    : 0) {}
 
-  SPRAT_INLINE int64_t block_offset(int panel, int block) const {
-    return (int64_t{panel} * blocks + block) * chunk.block_bytes();
+  SPRAT_INLINE int64_t k_tile_offset(int panel, int k_tile) const {
+    return (int64_t{panel} * k_tiles + k_tile) * chunk.k_tile_bytes();
   }
   SPRAT_INLINE int64_t record_offset(int panel, int group) const {
-    return block_offset(panels, 0) + (int64_t{panel} * groups + group) * record_bytes;
+    return k_tile_offset(panels, 0) + (int64_t{panel} * groups + group) * record_bytes;
   }
   SPRAT_INLINE int64_t channel_scales_offset() const { return record_offset(panels, 0); }
   SPRAT_INLINE int64_t bytes() const {

@@ -7,8 +7,9 @@
 
 namespace sprat::cuda {
 
-// A lane's place in an accumulator fragment of 16 channels and 8 tokens. It holds four sums:
-// (channel, token), (channel, token + 1), (channel + 1, token), (channel + 1, token + 1).
+// A lane's place in an accumulator fragment of 16 channels and 8 tokens. It holds four
+// accumulators: (channel, token), (channel, token + 1), (channel + 1, token), (channel + 1, token +
+// 1).
 SPRAT_DEVICE int lane_channel(int lane) { return lane / 4 * 2; }
 SPRAT_DEVICE int lane_token(int lane) { return lane % 4 * 2; }
 constexpr int kFragmentTokens = 8;
@@ -40,9 +41,10 @@ class ChannelPairWriter {
       : gemm_(gemm), channel_(channel), even_(load(gemm, channel)), odd_(load(gemm, channel + 1)) {}
 
   // Fragments that follow one another along the tokens, from this lane's first token.
-  template <int Sums>
-  SPRAT_DEVICE void write(Range tokens, const typename Atom::Sum (&sums)[Sums]) const {
-    write(tokens, sums, [&](int row) {
+  template <int Accumulators>
+  SPRAT_DEVICE void write(Range tokens,
+                          const typename Atom::Accumulator (&accumulators)[Accumulators]) const {
+    write(tokens, accumulators, [&](int row) {
       const float* scales = gemm_.epilogue.token_scales;
       return float2{scales[min(tokens.begin + row, tokens.end - 1)],
                     scales[min(tokens.begin + row + 1, tokens.end - 1)]};
@@ -50,26 +52,28 @@ class ChannelPairWriter {
   }
 
   // `token_scales` gives those of an even row and the next.
-  template <int Sums>
-  SPRAT_DEVICE void write(Range tokens, const typename Atom::Sum (&sums)[Sums],
+  template <int Accumulators>
+  SPRAT_DEVICE void write(Range tokens,
+                          const typename Atom::Accumulator (&accumulators)[Accumulators],
                           auto token_scales) const {
     if (channel_ >= gemm_.n) return;
-    uint32_t pairs[Sums / 2];
-    finish(tokens, sums, token_scales, pairs);
+    uint32_t pairs[Accumulators / 2];
+    finish(tokens, accumulators, token_scales, pairs);
     store(tokens, pairs);
   }
 
-  template <int Sums>
-  SPRAT_DEVICE void finish(Range tokens, const typename Atom::Sum (&sums)[Sums], auto token_scales,
-                           uint32_t (&pairs)[Sums / 2]) const {
-    float values[Sums];
+  template <int Accumulators>
+  SPRAT_DEVICE void finish(Range tokens,
+                           const typename Atom::Accumulator (&accumulators)[Accumulators],
+                           auto token_scales, uint32_t (&pairs)[Accumulators / 2]) const {
+    float values[Accumulators];
 #pragma unroll
-    for (int at = 0; at < Sums; at += 4) {
+    for (int at = 0; at < Accumulators; at += 4) {
       const float2 scales = is_half(Atom::kInput) ? float2{1, 1} : token_scales(row_of(at / 2));
-      values[at] = even_(sums[at], scales.x);
-      values[at + 1] = odd_(sums[at + 2], scales.x);
-      values[at + 2] = even_(sums[at + 1], scales.y);
-      values[at + 3] = odd_(sums[at + 3], scales.y);
+      values[at] = even_(accumulators[at], scales.x);
+      values[at + 1] = odd_(accumulators[at + 2], scales.x);
+      values[at + 2] = even_(accumulators[at + 1], scales.y);
+      values[at + 3] = odd_(accumulators[at + 3], scales.y);
     }
     if (is_transposed(gemm_)) add_token_biases(tokens, values);
     activate(gemm_.epilogue.activation, values);
@@ -112,7 +116,7 @@ class ChannelPairWriter {
   SPRAT_DEVICE static ChannelEpilogue load(const Gemm& gemm, int channel) {
     return ChannelEpilogue::load(is_transposed(gemm) ? SpratEpilogue{} : gemm.epilogue,
                                  Decoder::kChannelScales ? gemm.channel_scales : nullptr,
-                                 Decoder::kSumFactor, min(channel, gemm.n - 1));
+                                 Decoder::kAccumulatorFactor, min(channel, gemm.n - 1));
   }
 
   template <class Half, int Pairs>
@@ -123,11 +127,11 @@ class ChannelPairWriter {
     }
   }
 
-  template <int Sums>
-  SPRAT_DEVICE void add_token_biases(Range tokens, float (&values)[Sums]) const {
+  template <int Accumulators>
+  SPRAT_DEVICE void add_token_biases(Range tokens, float (&values)[Accumulators]) const {
     if (!gemm_.epilogue.bias) return;
 #pragma unroll
-    for (int pair = 0; pair < Sums / 2; ++pair) {
+    for (int pair = 0; pair < Accumulators / 2; ++pair) {
       const int token = min(tokens.begin + row_of(pair), tokens.end - 1);
       const float bias = static_cast<const float*>(gemm_.epilogue.bias)[token];
       values[2 * pair] += bias, values[2 * pair + 1] += bias;
@@ -158,17 +162,17 @@ class ChannelPairWriter {
   const ChannelEpilogue even_, odd_;
 };
 
-// Partial sums travel as their bits, and are added in their own type: integers stay exact.
-template <class Sum>
-SPRAT_DEVICE uint4 fragment_at(const Sum* sums) {
-  return {bits_as<uint32_t>(sums[0]), bits_as<uint32_t>(sums[1]), bits_as<uint32_t>(sums[2]),
-          bits_as<uint32_t>(sums[3])};
+// Partial accumulators travel as their bits, and are added in their own type: integers stay exact.
+template <class Accumulator>
+SPRAT_DEVICE uint4 fragment_at(const Accumulator* accumulators) {
+  return {bits_as<uint32_t>(accumulators[0]), bits_as<uint32_t>(accumulators[1]),
+          bits_as<uint32_t>(accumulators[2]), bits_as<uint32_t>(accumulators[3])};
 }
 
-template <class Sum>
-SPRAT_DEVICE void accumulate(Sum* sums, uint4 fragment) {
+template <class Accumulator>
+SPRAT_DEVICE void accumulate(Accumulator* accumulators, uint4 fragment) {
 #pragma unroll
-  for (int at = 0; at < 4; ++at) sums[at] += bits_as<Sum>(word_of(fragment, at));
+  for (int at = 0; at < 4; ++at) accumulators[at] += bits_as<Accumulator>(word_of(fragment, at));
 }
 
 }  // namespace sprat::cuda

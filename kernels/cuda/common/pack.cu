@@ -1,115 +1,129 @@
-// Between the portable form and the layout of layout.h.
+// Between the portable form and the layout of layout.h, and from that to floats.
 #include "cuda/common/backend.h"
-#include "cuda/common/lane_words.h"
+#include "cuda/common/chunk_codes.cuh"
 #include "cuda/common/launch.cuh"
 #include "cuda/common/pack_scales.cuh"
-#include "numeric/pruning.h"
+#include "numeric/sparsity.h"
 
 namespace sprat::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kMostChunkWords = ChunkShape{9}.bytes() / 4;
+// A CTA takes one chunk. Its threads take rows of eight inputs, so that neighbours are adjacent.
+struct Chunk {
+  int panel, number;
+  uint8_t* packed;
 
-// Between rows of stored codes and a chunk in shared memory, which starts as zeros if packing.
-template <bool Pack>
-__device__ void convert_codes(const SpratWeight& weight, const SpratStored& stored, int panel,
-                              int chunk, uint32_t* words) {
-  const ChunkShape shape = Layout(weight).chunk;
-  const int bits = bits_of(weight.element),
-            chunk_row_bytes = (kChunkInputs >> weight.sparse) * bits / 8;
-  const int64_t row_bytes = stored_row_bytes(weight);
-  for (int index = threadIdx.x; index < kPanelChannels * chunk_row_bytes; index += kThreads) {
-    const int row = index / chunk_row_bytes, byte = index % chunk_row_bytes;
-    const int64_t channel = panel * kPanelChannels + row, column = chunk * chunk_row_bytes + byte;
-    if (channel >= weight.n || column >= row_bytes) continue;
-    uint8_t& stored_byte = static_cast<uint8_t*>(stored.codes)[channel * row_bytes + column];
-    const uint32_t flips = !packs_signed(weight) ? 0 : bits == 4 ? 0x88 : 0x80;
-    uint32_t* fragment = words + row / kFragmentChannels * shape.fragment_bytes() / 4;
-    uint32_t value = Pack ? stored_byte ^ flips : 0;
-    int input = 8 * byte / bits, bit = 8 * byte % bits;
-    for (int at = 0; at < 8; ++at) {
-      const BitPlace place =
-          place_in_fragment(shape, weight.element, weight.input_element != SPRAT_NONE,
-                            row % kFragmentChannels, input, bit);
-      if constexpr (Pack) {
-        if (value >> at & 1) atomicOr(fragment + place.word, 1u << place.bit);
-      } else {
-        value |= (fragment[place.word] >> place.bit & 1) << at;
-      }
-      if (++bit == bits) bit = 0, ++input;
+  SPRAT_DEVICE Chunk(const Layout& layout, uint8_t* weight)
+      : panel(blockIdx.x / (2 * layout.k_tiles)),
+        number(blockIdx.x % (2 * layout.k_tiles)),
+        packed(weight + int64_t{blockIdx.x} * layout.chunk.bytes()) {}
+
+  // With a row's place in the panel and in the chunk, and then in the whole weight.
+  SPRAT_DEVICE void for_each_row(auto visit) const {
+    const int row = threadIdx.x % kChunkRows;
+    for (int slot = threadIdx.x / kChunkRows; slot < kPanelChannels;
+         slot += kChunkThreads / kChunkRows) {
+      visit(slot, row, int64_t{panel} * kPanelChannels + slot, int64_t{number} * kChunkRows + row);
     }
-    if constexpr (!Pack) stored_byte = value ^ flips;
+  }
+};
+
+// Up to eight bytes at `at`, of which `real` lie within the stored row.
+template <bool Pack>
+SPRAT_DEVICE void convert_stream(uint64_t& stream, uint8_t* at, int real) {
+  if (real == 4 && reinterpret_cast<uintptr_t>(at) % 4 == 0) {
+    if (Pack) stream = *reinterpret_cast<uint32_t*>(at);
+    if (!Pack) *reinterpret_cast<uint32_t*>(at) = stream;
+    return;
+  }
+#pragma unroll
+  for (int byte = 0; byte < 8; ++byte) {
+    if (Pack && byte < real) stream |= uint64_t{at[byte]} << 8 * byte;
+    if (!Pack && byte < real) at[byte] = stream >> 8 * byte;
   }
 }
 
-// Likewise. Padding too must have positions that are in order.
+// The first few CTAs of a panel also take its scales.
 template <bool Pack>
-__device__ void convert_positions(const SpratWeight& weight, const SpratStored& stored, int panel,
-                                  int chunk, uint32_t* words) {
-  constexpr int kChunkRowBytes = kChunkInputs / 8;
-  const ChunkShape shape = Layout(weight).chunk;
-  const int64_t row_bytes = position_row_bytes(weight);
-  for (int index = threadIdx.x; index < kPanelChannels * kChunkRowBytes; index += kThreads) {
-    const int row = index / kChunkRowBytes, byte = index % kChunkRowBytes;
-    const int64_t channel = panel * kPanelChannels + row, column = chunk * kChunkRowBytes + byte;
-    const bool real = channel < weight.n && column < row_bytes;
-    uint8_t* stored_byte = static_cast<uint8_t*>(stored.positions) + channel * row_bytes + column;
-    const BitPlace place = place_of_positions(shape, weight.input_element != SPRAT_NONE,
-                                              row % kFragmentChannels, 2 * byte);
-    uint8_t& packed_byte = reinterpret_cast<uint8_t*>(
-        words + place.word)[row / kFragmentChannels * shape.fragment_bytes() + place.bit / 8];
-    if constexpr (Pack) {
-      packed_byte = real ? *stored_byte : kFirstPositions * 0x11;
-    } else if (real) {
-      *stored_byte = packed_byte;
-    }
+__global__ void __launch_bounds__(kChunkThreads)
+    convert(const SpratWeight weight, const Layout layout, const SpratStored stored,
+            uint8_t* packed) {
+  __shared__ ChunkCodes codes;
+  const Chunk chunk(layout, packed);
+  const SpratQuant& quant = weight.quant;
+  if constexpr (!Pack) {
+    codes.convert<false>(weight, layout.chunk, chunk.packed);
+    __syncthreads();
   }
-}
-
-// One thread block for each chunk. The first few of a panel also take its scales.
-template <bool Pack>
-__global__ void convert(const SpratWeight weight, const SpratStored stored, uint8_t* packed) {
-  __shared__ uint32_t words[kMostChunkWords];
-  const Layout layout(weight);
-  const int panel = blockIdx.x / (2 * layout.blocks), chunk = blockIdx.x % (2 * layout.blocks);
-  const int count = layout.chunk.bytes() / 4;
-  uint32_t* packed_words = reinterpret_cast<uint32_t*>(packed) + int64_t{blockIdx.x} * count;
-  for (int at = threadIdx.x; at < count; at += kThreads) words[at] = Pack ? 0 : packed_words[at];
-  __syncthreads();
-  convert_codes<Pack>(weight, stored, panel, chunk, words);
-  if (weight.sparse) convert_positions<Pack>(weight, stored, panel, chunk, words);
+  const int64_t width = stored_row_bytes(weight), position_width = position_row_bytes(weight);
+  const int bytes = bits_of(quant.element) >> quant.sparse;
+  chunk.for_each_row([&](int slot, int row, int64_t channel, int64_t index) {
+    const int real = channel < weight.n ? at_least(at_most(width - index * bytes, bytes), 0) : 0;
+    uint64_t stream = Pack ? 0 : codes.stream(quant, slot, row);
+    convert_stream<Pack>(
+        stream, static_cast<uint8_t*>(stored.codes) + channel * width + index * bytes, real);
+    if (Pack) codes.set_stream(quant, slot, row, stream);
+    if (!quant.sparse) return;
+    // Padding too must have positions that are in order.
+    uint8_t& positions = positions_in(chunk.packed, weight, layout.chunk, slot, row);
+    uint8_t* its = static_cast<uint8_t*>(stored.positions) + channel * position_width + index;
+    if (Pack) positions = real ? *its : kFirstPositions * 0x11;
+    if (!Pack && real) *its = positions;
+  });
   if constexpr (Pack) {
     __syncthreads();
-    for (int at = threadIdx.x; at < count; at += kThreads) packed_words[at] = words[at];
+    codes.convert<true>(weight, layout.chunk, chunk.packed);
   }
-  constexpr int kWarps = kThreads / kWarpThreads;
-  for (int pair = chunk * kWarps + threadIdx.x / kWarpThreads; pair < kPanelChannels / 2;
-       pair += 2 * layout.blocks * kWarps) {
-    convert_scales<Pack>(weight, stored, panel * kPanelChannels + 2 * pair,
+  constexpr int kWarps = kChunkThreads / kWarpThreads;
+  for (int pair = chunk.number * kWarps + threadIdx.x / kWarpThreads; pair < kPanelChannels / 2;
+       pair += 2 * layout.k_tiles * kWarps) {
+    convert_scales<Pack>(weight, stored, chunk.panel * kPanelChannels + 2 * pair,
                          threadIdx.x % kWarpThreads, packed);
   }
 }
 
-template <bool Pack>
-void launch_convert(const SpratWeight& weight, const SpratStored& stored, void* packed,
-                    const SpratContext& context) {
-  check(cudaSetDevice(context.device));
-  const Layout layout(weight);
-  Launch{int64_t{2} * layout.panels * layout.blocks, kThreads}(
-      context.stream, convert<Pack>, weight, stored, static_cast<uint8_t*>(packed));
+__global__ void __launch_bounds__(kChunkThreads)
+    dequantize_chunk(const SpratWeight weight, const Layout layout, uint8_t* packed,
+                     const FloatMatrix to) {
+  __shared__ ChunkCodes codes;
+  const Chunk chunk(layout, packed);
+  codes.convert<false>(weight, layout.chunk, chunk.packed);
+  __syncthreads();
+  chunk.for_each_row([&](int slot, int row, int64_t channel, int64_t index) {
+    StoredRow values{codes.stream(weight.quant, slot, row)};
+    if (weight.quant.sparse)
+      values.positions = positions_in(chunk.packed, weight, layout.chunk, slot, row);
+    read_scales(weight, layout, packed, channel, index * kRowInputs, values);
+    to.write(weight, values, channel, index * kRowInputs);
+  });
 }
+
+template <class Kernel, class... Arguments>
+void launch_chunks(Kernel kernel, const SpratWeight& weight, const SpratContext& context,
+                   Arguments... arguments) {
+  enter_device(context.device);
+  const Layout layout(weight);
+  Launch{int64_t{2} * layout.panels * layout.k_tiles, kChunkThreads}(context.stream, kernel, weight,
+                                                                     layout, arguments...);
+}
+
+uint8_t* bytes_of(const void* packed) { return static_cast<uint8_t*>(const_cast<void*>(packed)); }
 
 }  // namespace
 
 void CommonBackend::pack(const SpratWeight& weight, const SpratStored& from, void* to,
                          const SpratContext& context) {
-  launch_convert<true>(weight, from, to, context);
+  launch_chunks(convert<true>, weight, context, from, bytes_of(to));
 }
 
 void CommonBackend::unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
                            const SpratContext& context) {
-  launch_convert<false>(weight, to, const_cast<void*>(from), context);
+  launch_chunks(convert<false>, weight, context, to, bytes_of(from));
+}
+
+void CommonBackend::dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+                               const SpratContext& context) {
+  launch_chunks(dequantize_chunk, weight, context, bytes_of(from), FloatMatrix{to, element});
 }
 
 }  // namespace sprat::cuda

@@ -4,8 +4,42 @@
 #include "cuda/common/layout.h"
 #include "cuda/common/ptx.cuh"
 #include "cuda/common/scale_words.h"
+#include "numeric/dequantize.h"
 
 namespace sprat::cuda {
+
+// The stored byte of one block scale.
+template <int Scale>
+SPRAT_DEVICE uint8_t block_scale_byte(const Layout& layout, const uint8_t* packed, int channel,
+                                      int input, uint32_t top) {
+  using Form = ScaleWords<Scale>;
+  constexpr int kRecordWords = kChunkInputs / Form::kGroup / 2;
+  const int group = input % kChunkInputs / Form::kGroup;
+  const uint8_t* record =
+      packed + layout.record_offset(channel / kPanelChannels, input / kChunkInputs);
+  const uint32_t word = reinterpret_cast<const uint32_t*>(
+      record)[channel % kPanelChannels / 2 * kRecordWords + group / 2];
+  const uint32_t bytes = __funnelshift_r(word, word, Form::kRotation);
+  return Form::unpack(bytes >> 8 * (channel % 2 * 2 + group % 2) & 255, top);
+}
+
+SPRAT_DEVICE void read_scales(const SpratWeight& weight, const Layout& layout,
+                              const uint8_t* packed, int channel, int input, StoredRow& row) {
+  const int element = weight.quant.group_scale.element;
+  const auto* of_channels = reinterpret_cast<const float*>(packed + layout.channel_scales_offset());
+  if (has_channel_scales(weight)) row.channel_scale = of_channels[channel];
+  if (element == SPRAT_E8M0) {
+    const uint32_t top = __float_as_uint(of_channels[channel]) >> 23;
+    row.group_scale =
+        e8m0_to_float(block_scale_byte<SPRAT_E8M0>(layout, packed, channel, input, top));
+  } else if (element == SPRAT_E4M3) {
+    const uint8_t byte = block_scale_byte<SPRAT_E4M3>(layout, packed, channel, input, 0);
+    row.group_scale = load_scale(&byte, element, 0);
+  } else {
+    const int64_t record = layout.record_offset(channel / kPanelChannels, group_of(weight, input));
+    row.read_group<Record>(weight.quant, packed + record, channel % kPanelChannels);
+  }
+}
 
 // Each of these is called by all of a warp, for an even channel and the next.
 
@@ -67,9 +101,9 @@ __device__ void convert_scale_words(const SpratWeight& weight, const SpratStored
 template <bool Pack>
 __device__ void convert_scales(const SpratWeight& weight, const SpratStored& stored,
                                int first_channel, int lane, uint8_t* packed) {
-  if (weight.scale_element == SPRAT_E8M0) {
+  if (weight.quant.group_scale.element == SPRAT_E8M0) {
     convert_scale_words<Pack, SPRAT_E8M0>(weight, stored, first_channel, lane, packed);
-  } else if (weight.scale_element == SPRAT_E4M3) {
+  } else if (weight.quant.group_scale.element == SPRAT_E4M3) {
     convert_scale_words<Pack, SPRAT_E4M3>(weight, stored, first_channel, lane, packed);
   } else {
     convert_group_records<Pack>(weight, stored, first_channel, lane, packed);

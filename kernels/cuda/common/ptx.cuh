@@ -43,14 +43,14 @@ SPRAT_DEVICE uint32_t largest_in_warp(uint32_t value) {
 #endif
 }
 
-// A kernel that was launched early must call this before it reads or writes global memory.
-SPRAT_DEVICE void wait_for_earlier_kernels() {
+// Under programmatic dependent launch (PDL), a kernel calls this before it touches global memory.
+SPRAT_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-SPRAT_DEVICE void let_next_kernel_start() {
+SPRAT_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -4,20 +4,19 @@
 #include <array>
 #include <deque>
 
+#include "cuda/common/device.h"
 #include "cuda/common/gemm.h"
 
 namespace sprat::cuda {
 
 // What `choose()` returns, which this thread then remembers for a while.
 template <class Choose>
-auto recent_plan(const Gemm& gemm, int device, Choose choose) {
-  using Key = std::array<int, 10>;
+auto recent_plan(const Gemm& gemm, const Partition& partition, Choose choose) {
   constexpr size_t kRemembered = 16;
-  thread_local std::deque<std::pair<Key, decltype(choose())>> recent;
-  const Key key{device,           gemm.m,          gemm.n,
-                gemm.k,           gemm.element,    gemm.input_element,
-                gemm.group_shift, gemm.zero_point, gemm.sparse,
-                int(gemm.scaling)};
+  const std::pair key{std::array{gemm.m, gemm.n, gemm.k, gemm.element, gemm.input_element,
+                                 gemm.group_shift, gemm.layout.record_bytes, int(gemm.sparse)},
+                      partition.key()};
+  thread_local std::deque<std::pair<std::decay_t<decltype(key)>, decltype(choose())>> recent;
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;
   }

@@ -16,14 +16,15 @@ SPRAT_DEVICE uint32_t from_lane_of_quad(uint32_t value, int lane) {
 #define SPRAT_SPARSE_MMA(kind, sum)                                                      \
   asm("mma.sp::ordered_metadata.sync.aligned." kind                                      \
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
-      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                           \
+      : sum(accumulators[0]), sum(accumulators[1]), sum(accumulators[2]), sum(accumulators[3])                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), \
         "r"(a[4]), "n"(Step))
 // clang-format on
 
 // `Step` is the multiply's place in its chunk, which says whose positions it reads.
-template <int Weight, int Input, int Step, class Sum>
-SPRAT_DEVICE void multiply_sparse(Sum* sums, const uint32_t (&a)[5], const uint32_t* b) {
+template <int Weight, int Input, int Step, class Accumulator>
+SPRAT_DEVICE void multiply_sparse(Accumulator* accumulators, const uint32_t (&a)[5],
+                                  const uint32_t* b) {
   if constexpr (!is_fp8(Input)) {
     if constexpr (Input == SPRAT_BF16) {
       SPRAT_SPARSE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "+f");
@@ -62,7 +63,7 @@ SPRAT_DEVICE void multiply_sparse(Sum* sums, const uint32_t (&a)[5], const uint3
         nibbles[row] = select_bits(0x000f000f, rows[row] >> 4 * odd, rows[row] >> (4 + 4 * odd));
       }
       weights[4] = __byte_perm(nibbles[0], nibbles[1], 0x6420);
-      multiply_sparse<SPRAT_FP16, SPRAT_FP16, 0>(sums, weights, x);
+      multiply_sparse<SPRAT_FP16, SPRAT_FP16, 0>(accumulators, weights, x);
     }
 #endif
   }

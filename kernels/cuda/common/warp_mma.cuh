@@ -43,12 +43,12 @@ SPRAT_DEVICE void load_lane_words(uint32_t (&to)[Words], const uint8_t* fragment
 // clang-format off
 #define SPRAT_MMA(kind, sum)                                                                  \
   asm("mma.sync.aligned." kind " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                \
+      : sum(accumulators[0]), sum(accumulators[1]), sum(accumulators[2]), sum(accumulators[3])                                \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 // clang-format on
 
 template <int Element>
-SPRAT_DEVICE void multiply_halves(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+SPRAT_DEVICE void multiply_halves(float* accumulators, const uint32_t (&a)[4], const uint32_t* b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (Element == SPRAT_BF16) {
     SPRAT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
@@ -61,20 +61,20 @@ SPRAT_DEVICE void multiply_halves(float* sums, const uint32_t (&a)[4], const uin
   for (int half = 0; half < 2; ++half) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "+f"(accumulators[0]), "+f"(accumulators[1]), "+f"(accumulators[2]), "+f"(accumulators[3])
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
   }
 #endif
 }
 
-SPRAT_DEVICE void multiply_int8(int32_t* sums, const uint32_t (&a)[4], const uint32_t* b) {
+SPRAT_DEVICE void multiply_int8(int32_t* accumulators, const uint32_t (&a)[4], const uint32_t* b) {
 #if __CUDA_ARCH__ >= 800
   SPRAT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 #else
 #pragma unroll
   for (int reg = 0; reg < 4; ++reg) {
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+r"(sums[reg % 2 * 2]), "+r"(sums[reg % 2 * 2 + 1])
+        : "+r"(accumulators[reg % 2 * 2]), "+r"(accumulators[reg % 2 * 2 + 1])
         : "r"(a[reg]), "r"(b[reg / 2]));
   }
 #endif
@@ -82,14 +82,14 @@ SPRAT_DEVICE void multiply_int8(int32_t* sums, const uint32_t (&a)[4], const uin
 
 // x is a value a byte. Its two steps are merged as the weights' are, which leaves the sum alone.
 template <int Element>  // A template, because only 8.x may see the instruction.
-SPRAT_DEVICE void multiply_int4(int32_t* sums, const uint32_t (&a)[4], const uint32_t* x) {
+SPRAT_DEVICE void multiply_int4(int32_t* accumulators, const uint32_t (&a)[4], const uint32_t* x) {
   const uint32_t b[] = {select_bits(0x0f0f0f0f, x[0], x[2] << 4),
                         select_bits(0x0f0f0f0f, x[1], x[3] << 4)};
   SPRAT_MMA("m16n8k64.row.col.s32.s4.s4.s32", "+r");
 }
 
 template <int Weight, int Input>
-SPRAT_DEVICE void multiply_fp8(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
+SPRAT_DEVICE void multiply_fp8(float* accumulators, const uint32_t (&a)[4], const uint32_t* b) {
 #if SPRAT_HAS_FP8_MMA
   if constexpr (Weight == SPRAT_E4M3 && Input == SPRAT_E4M3) {
     SPRAT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
@@ -106,7 +106,7 @@ SPRAT_DEVICE void multiply_fp8(float* sums, const uint32_t (&a)[4], const uint32
     const uint32_t weights[] = {widen_fp8<Weight>(a[0], pair), widen_fp8<Weight>(a[1], pair),
                                 widen_fp8<Weight>(a[2], pair), widen_fp8<Weight>(a[3], pair)};
     const uint32_t x[] = {widen_fp8<Input>(b[0], pair), widen_fp8<Input>(b[1], pair)};
-    multiply_halves<SPRAT_FP16>(sums, weights, x);
+    multiply_halves<SPRAT_FP16>(accumulators, weights, x);
   }
 #endif
 }
@@ -115,7 +115,7 @@ SPRAT_DEVICE void multiply_fp8(float* sums, const uint32_t (&a)[4], const uint32
 
 // FP8 units may keep only some 14 bits of a sum, so they must not be given a long one.
 template <class Atom>
-SPRAT_DEVICE constexpr bool has_short_sums() {
+SPRAT_DEVICE constexpr bool has_short_accumulators() {
 #if SPRAT_HAS_FP8_MMA
   return is_fp8(Atom::kInput);
 #else
@@ -123,24 +123,25 @@ SPRAT_DEVICE constexpr bool has_short_sums() {
 #endif
 }
 
-// sums[16 x 8] += weights[16 x inputs] x[inputs x 8], as step `step` of a chunk.
+// accumulators[16 x 8] += weights[16 x inputs] x[inputs x 8], as step `step` of a chunk.
 template <class Atom>
-SPRAT_DEVICE void warp_multiply_add(typename Atom::Sum* sums, const typename Atom::Operand& weights,
-                                    const uint32_t* x, int step) {
+SPRAT_DEVICE void warp_multiply_add(typename Atom::Accumulator* accumulators,
+                                    const typename Atom::Operand& weights, const uint32_t* x,
+                                    int step) {
   if constexpr (Atom::kSparse) {
     if (step == 0) {
-      multiply_sparse<Atom::kWeight, Atom::kInput, 0>(sums, weights, x);
+      multiply_sparse<Atom::kWeight, Atom::kInput, 0>(accumulators, weights, x);
     } else if constexpr (is_half(Atom::kInput)) {
-      multiply_sparse<Atom::kWeight, Atom::kInput, 1>(sums, weights, x);
+      multiply_sparse<Atom::kWeight, Atom::kInput, 1>(accumulators, weights, x);
     }
   } else if constexpr (is_half(Atom::kInput)) {
-    multiply_halves<Atom::kInput>(sums, weights, x);
+    multiply_halves<Atom::kInput>(accumulators, weights, x);
   } else if constexpr (is_fp8(Atom::kInput)) {
-    multiply_fp8<Atom::kWeight, Atom::kInput>(sums, weights, x);
+    multiply_fp8<Atom::kWeight, Atom::kInput>(accumulators, weights, x);
   } else if constexpr (Atom::kInput == SPRAT_INT8) {
-    multiply_int8(sums, weights, x);
+    multiply_int8(accumulators, weights, x);
   } else {
-    multiply_int4<Atom::kInput>(sums, weights, x);
+    multiply_int4<Atom::kInput>(accumulators, weights, x);
   }
 }
 

@@ -16,10 +16,9 @@ class BlockDecoder : public FloatBits<Half, Element> {
   static constexpr int kLift = Scale == SPRAT_E8M0 ? kBias : kBias - 8;
 
  public:
-  static constexpr Scaling kScaling = Scale == SPRAT_E8M0 ? Scaling::kMx : Scaling::kNvfp4;
   static constexpr int kScaleBytes = 2 * kScaleWords;
   static constexpr bool kRecordsAreChunks = true;
-  static constexpr float kSumFactor = float(1 << (8 + Base::kShortfall - kLift)) / 256;
+  static constexpr float kAccumulatorFactor = float(1 << (8 + Base::kShortfall - kLift)) / 256;
 
   SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* scales, const uint8_t*) {
     if constexpr (kScaleWords == 1) {

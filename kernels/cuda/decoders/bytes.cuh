@@ -8,21 +8,14 @@ namespace sprat::cuda {
 // The words are the operands.
 template <int Weight, int Input = Weight>
 struct Verbatim : DecoderDefaults<Atom<Weight, Input>, bits_of(Weight)> {
-  static bool takes(const Gemm& gemm) {
-    return gemm.element == Weight && gemm.input_element == Input;
-  }
-
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const { return words[reg]; }
 };
 
 // A signed nibble at the top of a byte is 16 times its value, with no sign to extend.
+// `Input` only tells apart the one that has a substitute.
 template <int Input>
 struct WidenedInt4 : DecoderDefaults<Atom<SPRAT_INT8>, 4> {
-  static constexpr float kSumFactor = 1.0f / 16;
-
-  static bool takes(const Gemm& gemm) {
-    return gemm.element == SPRAT_INT4 && gemm.input_element == Input;
-  }
+  static constexpr float kAccumulatorFactor = 1.0f / 16;
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return (reg < 4 ? words[reg] << 4 : words[reg - 4]) & 0xf0f0f0f0;
@@ -35,12 +28,7 @@ struct ForInt4Cores<WidenedInt4<SPRAT_INT4>> : std::type_identity<Verbatim<SPRAT
 // int4 to int8 by a group's scale, two weights a multiply-add, in 16-bit fixed point.
 class TwoLevelInt4 : public DecoderDefaults<Atom<SPRAT_INT8>, 4> {
  public:
-  static constexpr Scaling kScaling = Scaling::kTwoLevels;
   static constexpr int kScaleBytes = 1;
-
-  static bool takes(const Gemm& gemm) {
-    return gemm.element == SPRAT_INT4 && gemm.input_element == SPRAT_INT8;
-  }
 
   SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* scales, const uint8_t*) {
     // A half, to round. The upper weight gets a bit more, which a negative lower one borrows.

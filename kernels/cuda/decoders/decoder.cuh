@@ -1,12 +1,11 @@
 // A decoder turns a lane's packed words into the A operands of an atom. Each has
 //
-//   takes         whether it is the one for a problem of its kScaling
 //   Atom, kWords  its multiply, and the words that a lane has of a chunk
 //   load_group    reads one group's constants for the lane's two channels, if kScaleBytes is not 0
 //   reg           one register of the chunk's operands, as lane_words.h numbers them
-//   kSumFactor    what the final sums must be multiplied by
+//   kAccumulatorFactor    what the final accumulators must be multiplied by
 //
-// and may name others to stand in for it: see `ForFewTokens` and `ForInt4Cores`.
+// and may name others to take its place: see `ForFewTokens` and `ForInt4Cores`.
 #pragma once
 
 #include "cuda/common/atom.h"
@@ -20,12 +19,11 @@ struct DecoderDefaults {
   using Atom = AtomType;
   using LaneWords = uint32_t[Words];
   static constexpr int kWords = Words;
-  static constexpr Scaling kScaling = Scaling::kNoGroups;
   static constexpr int kScaleBytes = 0;
   static constexpr bool kRecordsAreChunks = false;  // Or else a group may have any size.
   static constexpr bool kChannelScales = true;
-  static constexpr bool kScalesSums = false;
-  static constexpr float kSumFactor = 1;
+  static constexpr bool kScalesAccumulators = false;
+  static constexpr float kAccumulatorFactor = 1;
 
   SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* /*scales*/, const uint8_t* /*zeros*/) {}
 };
@@ -45,8 +43,8 @@ SPRAT_DEVICE void decode(const Decoder& decoder, const typename Decoder::LaneWor
   if constexpr (Decoder::Atom::kSparse) operand[4] = words[Decoder::kWords - 1];
 }
 
-// For a mainloop that can scale each group's sums, which is cheaper with few tokens. If the
-// stand-in has kScalesSums, the sums go through its add_scaled.
+// For a mainloop that can scale each group's accumulators, which is cheaper with few tokens. If the
+// substitute has kScalesAccumulators, the accumulators go through its add_scaled.
 template <class Decoder>
 struct ForFewTokens : std::type_identity<Decoder> {};
 

@@ -22,11 +22,6 @@ class FloatBits : public DecoderDefaults<Atom<Half::kElement>, bits_of(Element)>
   static constexpr uint32_t kMagnitudes = (midpoint(kBits) - 1 << kLowestBit) * 0x10001;
   static constexpr uint32_t kSigns = 0x80008000;
 
- public:
-  static bool takes(const Gemm& gemm) {
-    return gemm.element == Element && gemm.input_element == Half::kElement;
-  }
-
  protected:
   static constexpr int kShortfall = fields_of(Half::kElement).bias() - fields_of(Element).bias();
 
@@ -68,7 +63,7 @@ class FloatDecoder : public FloatBits<Half, Element> {
   using Base = FloatBits<Half, Element>;
 
  public:
-  static constexpr float kSumFactor = 1 << (Half::kIsBf16 ? 0 : Base::kShortfall);
+  static constexpr float kAccumulatorFactor = 1 << (Half::kIsBf16 ? 0 : Base::kShortfall);
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     if constexpr (Half::kIsBf16) {

@@ -10,14 +10,8 @@ namespace sprat::cuda {
 template <class Half, int Bits>
 struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
   using Pair = typename Half::Pair;
-  static constexpr Scaling kScaling = Scaling::kHalves;
   static constexpr int kScaleBytes = 2;
   static constexpr bool kChannelScales = false;
-
-  static bool takes(const Gemm& gemm) {
-    return gemm.element == (Bits == 4 ? SPRAT_INT4 : SPRAT_INT8) &&
-           gemm.input_element == Half::kElement;
-  }
 
   // A register's two codes, among `Extra` bits. The odd channel's nibbles are left where they are,
   // 16 times too large, so that a word needs one shift.
@@ -113,9 +107,9 @@ class IntegerDecoder : public IntegerDifferences<Half, Bits> {
 
 // The same, with the weights left unscaled.
 template <class Half, int Bits>
-class IntegerSumScaler : public IntegerDifferences<Half, Bits> {
+class IntegerAccumulatorScaler : public IntegerDifferences<Half, Bits> {
  public:
-  static constexpr bool kScalesSums = true;
+  static constexpr bool kScalesAccumulators = true;
 
   SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t* zeros) {
     this->load_zeros(gemm, zeros);
@@ -126,10 +120,11 @@ class IntegerSumScaler : public IntegerDifferences<Half, Bits> {
     return pair_bits(this->difference(words, reg));
   }
 
-  template <int Sums>
-  SPRAT_DEVICE void add_scaled(float (&totals)[Sums], const float (&group)[Sums]) const {
+  template <int Accumulators>
+  SPRAT_DEVICE void add_scaled(float (&totals)[Accumulators],
+                               const float (&group)[Accumulators]) const {
 #pragma unroll
-    for (int at = 0; at < Sums; ++at) {
+    for (int at = 0; at < Accumulators; ++at) {
       totals[at] += group[at] * (at % 4 < 2 ? scales_.x : scales_.y);
     }
   }
@@ -139,8 +134,8 @@ class IntegerSumScaler : public IntegerDifferences<Half, Bits> {
 };
 
 template <class Half, int Bits>
-struct ForFewTokens<IntegerDecoder<Half, Bits>> : std::type_identity<IntegerSumScaler<Half, Bits>> {
-};
+struct ForFewTokens<IntegerDecoder<Half, Bits>>
+    : std::type_identity<IntegerAccumulatorScaler<Half, Bits>> {};
 
 // For bf16 without zero points: a single multiply-add.
 //
@@ -154,9 +149,7 @@ class SymmetricDecoder : public GroupedIntegers<Half, Bits> {
   static_assert(Half::kIsBf16);
 
  public:
-  static constexpr float kSumFactor = 0x1p32f;
-
-  static bool takes(const Gemm& gemm) { return Base::takes(gemm) && !gemm.zero_point; }
+  static constexpr float kAccumulatorFactor = 0x1p32f;
 
   SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t*) {
     constexpr uint32_t kSteps = Half::power_of_two(101) | Half::power_of_two(93 + Bits) << 16;

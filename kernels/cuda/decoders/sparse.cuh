@@ -21,10 +21,6 @@ template <class Stored, class Half>
 struct Halves : DecoderDefaults<Atom<Half::kElement>, 16> {
   static constexpr bool kChannelScales = false;
 
-  static bool takes(const Gemm& gemm) {
-    return gemm.element == Stored::kElement && gemm.input_element == Half::kElement;
-  }
-
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return std::is_same_v<Stored, Half> ? words[reg] : from_other_half<Half>(words[reg]);
   }

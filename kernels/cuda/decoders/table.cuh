@@ -1,9 +1,10 @@
-// The decoders that each CUDA back end has kernels for.
+// The decoder of each format that is listed for this CUDA back end.
 #pragma once
 
+#include <array>
 #include <tuple>
 
-#include "abi/limits.h"
+#include "abi/formats.h"
 #include "cuda/decoders/blocks.cuh"
 #include "cuda/decoders/bytes.cuh"
 #include "cuda/decoders/floats.cuh"
@@ -12,29 +13,78 @@
 
 namespace sprat::cuda {
 
-// A problem goes to the first that takes it.
-using Decoders = std::tuple<
-    // clang-format off
-    SymmetricDecoder<4>, IntegerDecoder<Bf16, 4>, IntegerDecoder<Fp16, 4>,
-    SymmetricDecoder<8>, IntegerDecoder<Bf16, 8>, IntegerDecoder<Fp16, 8>,
-    FloatDecoder<Bf16, SPRAT_E3M2>, FloatDecoder<Fp16, SPRAT_E3M2>,
-    FloatDecoder<Bf16, SPRAT_E2M3>, FloatDecoder<Fp16, SPRAT_E2M3>,
-    FloatDecoder<Bf16, SPRAT_E2M2>, FloatDecoder<Fp16, SPRAT_E2M2>,
-    FloatDecoder<Bf16, SPRAT_E3M1>, FloatDecoder<Fp16, SPRAT_E3M1>,
-    BlockDecoder<Bf16, SPRAT_E4M3, SPRAT_E8M0>, BlockDecoder<Fp16, SPRAT_E4M3, SPRAT_E8M0>,
-    BlockDecoder<Bf16, SPRAT_E2M1, SPRAT_E8M0>, BlockDecoder<Fp16, SPRAT_E2M1, SPRAT_E8M0>,
-    BlockDecoder<Bf16, SPRAT_E2M1, SPRAT_E4M3>, BlockDecoder<Fp16, SPRAT_E2M1, SPRAT_E4M3>,
-    TwoLevelInt4, WidenedInt4<SPRAT_INT8>, WidenedInt4<SPRAT_INT4>, Verbatim<SPRAT_INT8>,
-    Verbatim<SPRAT_E4M3, SPRAT_E4M3>, Verbatim<SPRAT_E4M3, SPRAT_E5M2>,
-    Verbatim<SPRAT_E5M2, SPRAT_E4M3>, Verbatim<SPRAT_E5M2, SPRAT_E5M2>,
-    Sparse<SymmetricDecoder<4>>, Sparse<IntegerDecoder<Bf16, 4>>, Sparse<IntegerDecoder<Fp16, 4>>,
-    Sparse<IntegerDecoder<Bf16, 8>>, Sparse<IntegerDecoder<Fp16, 8>>,
-    Sparse<Halves<Bf16, Bf16>>, Sparse<Halves<Bf16, Fp16>>,
-    Sparse<Halves<Fp16, Bf16>>, Sparse<Halves<Fp16, Fp16>>, Sparse<Verbatim<SPRAT_INT8>>,
-    Sparse<Verbatim<SPRAT_E4M3, SPRAT_E4M3>>, Sparse<Verbatim<SPRAT_E4M3, SPRAT_E5M2>>,
-    Sparse<Verbatim<SPRAT_E5M2, SPRAT_E4M3>>, Sparse<Verbatim<SPRAT_E5M2, SPRAT_E5M2>>
-    // clang-format on
-    >;
+template <int Number, class Half>
+auto dense_decoder_for() {
+  constexpr SpratQuant kQuant = kFormats[Number].quant;
+  constexpr Scaling kScaling = scaling_of(kFormats[Number]);
+  constexpr int kElement = kQuant.element, kBits = bits_of(kElement);
+  constexpr int kInput = token_element(kFormats[Number]);
+  if constexpr (kInput == SPRAT_INT8 && kElement == SPRAT_INT4 && kScaling == Scaling::kTwoLevels) {
+    return TwoLevelInt4{};
+  } else if constexpr (is_integer(kInput) && kElement == SPRAT_INT4) {
+    static_assert(kScaling == Scaling::kChannels, "no decoder takes this format");
+    return WidenedInt4<kInput>{};
+  } else if constexpr (kInput != SPRAT_NONE) {
+    static_assert(
+        kScaling == Scaling::kChannels && kBits == 8 && is_fp8(kElement) == is_fp8(kInput),
+        "no decoder takes this format");
+    return Verbatim<kElement, kInput>{};
+  } else if constexpr (is_integer(kElement)) {
+    static_assert(kScaling == Scaling::kHalves, "no decoder takes this format");
+    constexpr bool kIsSymmetric =
+        Half::kIsBf16 && !kQuant.zero_point && !(kQuant.sparse && kBits == 8);
+    return std::conditional_t<kIsSymmetric, SymmetricDecoder<kBits>, IntegerDecoder<Half, kBits>>{};
+  } else if constexpr (is_half(kElement)) {
+    static_assert(kScaling == Scaling::kNone && kQuant.sparse, "no decoder takes this format");
+    return Halves<std::conditional_t<kElement == SPRAT_BF16, Bf16, Fp16>, Half>{};
+  } else if constexpr (kScaling == Scaling::kMx || kScaling == Scaling::kNvfp4) {
+    return BlockDecoder<Half, kElement, kQuant.group_scale.element>{};
+  } else {
+    static_assert(kScaling == Scaling::kChannels, "no decoder takes this format");
+    return FloatDecoder<Half, kElement>{};
+  }
+}
+
+// A case is a format and a 16-bit type of x or y: twice the format's number, and one more for bf16.
+template <int Case>
+struct DecoderOfCase {
+  using Dense = decltype(dense_decoder_for<Case / 2, std::conditional_t<Case % 2, Bf16, Fp16>>());
+  using type = std::conditional_t<bool(kFormats[Case / 2].quant.sparse), Sparse<Dense>, Dense>;
+};
+
+// Each decoder once, however many cases it serves.
+template <class... Each>
+struct DecoderList {
+  using Tuple = std::tuple<Each...>;
+
+  template <class Next>
+  auto operator+(std::type_identity<Next>) const {
+    return std::conditional_t<(std::is_same_v<Next, Each> || ...), DecoderList,
+                              DecoderList<Each..., Next>>{};
+  }
+
+  template <class Wanted>
+  static constexpr int number_of() {
+    constexpr bool kIsWanted[] = {std::is_same_v<Wanted, Each>...};
+    int number = 0;
+    while (!kIsWanted[number]) ++number;
+    return number;
+  }
+};
+
+template <class Cases>
+struct DecoderTable;
+
+template <int... Cases>
+struct DecoderTable<std::integer_sequence<int, Cases...>> {
+  using List =
+      decltype((DecoderList<>{} + ... + std::type_identity<typename DecoderOfCase<Cases>::type>{}));
+  static constexpr int kNumbers[] = {
+      List::template number_of<typename DecoderOfCase<Cases>::type>()...};
+};
+
+using Table = DecoderTable<std::make_integer_sequence<int, 2 * kFormatCount>>;
+using Decoders = Table::List::Tuple;
 
 // Kernels are compiled in parts, side by side: a back end's kernels.cu defines this, once for each
 // SPRAT_PART, for every SPRAT_PARTS-th decoder.
@@ -51,36 +101,19 @@ void with_decoder(int decoder, Visit visit) {
   }
 }
 
-template <class Decoder>
-bool takes(const Gemm& gemm) {
-  return Decoder::Atom::kSparse == gemm.sparse && Decoder::kScaling == gemm.scaling &&
-         Decoder::takes(gemm);
+template <class Plan, int... Parts>
+void launch_in_part(std::integer_sequence<int, Parts...>, int decoder, const Gemm& gemm,
+                    const Plan& plan, void* workspace, const SpratContext& context) {
+  constexpr std::array kLaunchers{launch_part<Parts, Plan>...};
+  kLaunchers[decoder % SPRAT_PARTS](decoder, gemm, plan, workspace, context);
 }
 
-template <class... Each>
-bool any_takes(const Gemm& gemm, const std::tuple<Each...>*) {
-  return (takes<Each>(gemm) || ...);
-}
-
-inline void check_decodable(const SpratWeight& weight, int element) {
-  check_gpu_limits(weight, element);
-  // A Gemm cannot describe these.
-  require(scaling_of(weight) != Scaling::kUnknown && !is_half(weight.input_element), kNoKernel);
-  SpratProblem problem{};
-  problem.weight = weight, problem.element = element;
-  require(any_takes(Gemm(problem), static_cast<Decoders*>(nullptr)), kNoKernel);
-}
-
-template <class Plan, int Decoder = 0>
-void launch_decoder(const Gemm& gemm, const Plan& plan, void* workspace,
+template <class Plan>
+void launch_decoder(const SpratWeight& weight, const Gemm& gemm, const Plan& plan, void* workspace,
                     const SpratContext& context) {
-  if constexpr (Decoder == std::tuple_size_v<Decoders>) {
-    require(false, kNoKernel);
-  } else if (takes<std::tuple_element_t<Decoder, Decoders>>(gemm)) {
-    launch_part<Decoder % SPRAT_PARTS>(Decoder, gemm, plan, workspace, context);
-  } else {
-    launch_decoder<Plan, Decoder + 1>(gemm, plan, workspace, context);
-  }
+  launch_in_part(std::make_integer_sequence<int, SPRAT_PARTS>{},
+                 Table::kNumbers[2 * format_number(weight) + gemm.bf16], gemm, plan, workspace,
+                 context);
 }
 
 }  // namespace sprat::cuda

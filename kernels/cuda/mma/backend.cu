@@ -7,8 +7,10 @@
 namespace sprat::cuda::mma {
 namespace {
 
-Plan plan_for(const Gemm& gemm, int device) {
-  return recent_plan(gemm, device, [&] { return choose_plan(gemm, device_facts(device)); });
+Plan plan_for(const Gemm& gemm, int forced, const SpratContext& context) {
+  const Partition partition = partition_of(context);
+  const auto choose = [&] { return choose_plan(gemm, partition.device, forced); };
+  return forced ? choose() : recent_plan(gemm, partition, choose);
 }
 
 struct Backend : CommonBackend {
@@ -22,27 +24,27 @@ struct Backend : CommonBackend {
   }
 
   static void check_support(const SpratWeight& weight, int element, int device) {
-    check_decodable(weight, element);
+    CommonBackend::check_support(weight, element, device);
     require(element != SPRAT_BF16 || code_architecture(device) >= 80,
             "bfloat16 needs compute capability 8.0 or later; use float16");
-    require(!weight.sparse || code_architecture(device) >= 80,
+    require(!weight.quant.sparse || code_architecture(device) >= 80,
             "2:4 sparsity needs compute capability 8.0 or later");
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
     const int64_t input_bytes = input_copy_bytes(problem);
     const Gemm gemm(problem);
-    return input_bytes + plan_for(gemm, context.device).partial_bytes(gemm);
+    return input_bytes + plan_for(gemm, problem.plan, context).partial_bytes(gemm);
   }
 
-  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+  static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Gemm gemm = prepare(problem, workspace, context);
     void* partials = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
-    launch_decoder(gemm, plan_for(gemm, context.device), partials, context);
+    launch_decoder(problem.weight, gemm, plan_for(gemm, problem.plan, context), partials, context);
   }
 };
 
 }  // namespace
 }  // namespace sprat::cuda::mma
 
-SPRAT_EXPORT_BACKEND(sprat::cuda::mma::Backend)
+SPRAT_EXPORT_BACKEND(sprat::ForEachExpert<sprat::cuda::mma::Backend>)

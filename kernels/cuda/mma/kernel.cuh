@@ -7,26 +7,26 @@
 
 namespace sprat::cuda::mma {
 
-// The sums of a split K, as [split][pair of tokens][pair of channels] lanes' fragments.
+// The accumulators of a split K, as [split][pair of tokens][pair of channels] lanes' fragments.
 struct Partials {
   uint4* data;
-  int splits, token_pairs, channel_pairs;
+  int split_k, token_pairs, channel_pairs;
 
   SPRAT_DEVICE uint4& at(int split, int token, int channel) const {
     return data[(split * token_pairs + token / 2) * channel_pairs + channel / 2];
   }
 };
 
-// Adds the second slice's sums to the first's, through the drained ring.
+// Adds the second slice's accumulators to the first's, through the drained ring.
 template <class Decoder, int Tokens>
 SPRAT_DEVICE void merge_slices(const WarpPlace& place, uint4* exchange,
-                               StripSums<Decoder, Tokens>& sums) {
+                               StripAccumulators<Decoder, Tokens>& accumulators) {
   constexpr int kSliceThreads = kThreads / 2, kTokenFragments = Tokens / kFragmentTokens;
   exchange += threadIdx.x % kSliceThreads;
   const auto each_fragment = [&](auto visit) {
 #pragma unroll
     for (int index = 0; index < kStripFragments * kTokenFragments; ++index) {
-      auto* fragment = sums[index / kTokenFragments] + index % kTokenFragments * 4;
+      auto* fragment = accumulators[index / kTokenFragments] + index % kTokenFragments * 4;
       visit(fragment, exchange[index * kSliceThreads]);
     }
   };
@@ -40,18 +40,18 @@ template <class Decoder, int Tokens, int Slices, int Stages>
 SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& partials) {
   extern __shared__ uint4 shared[];
   constexpr Tile kTile{Tokens, Slices};
-  const int split = blockIdx.x % partials.splits, warp = threadIdx.x / kWarpThreads;
-  const TileIndex tile = grid[blockIdx.x / partials.splits];
+  const int split = blockIdx.x % partials.split_k, warp = threadIdx.x / kWarpThreads;
+  const TileIndex tile = grid[blockIdx.x / partials.split_k];
   const WarpPlace place{warp, int(threadIdx.x % kWarpThreads), warp / kTile.strips(),
                         tile.channels * kTile.channels() + warp % kTile.strips() * kStripChannels,
                         tile.tokens * Tokens};
 
-  StripSums<Decoder, Tokens> sums = {};
-  run_mainloop<Stages>(gemm, place, share_of(kTile.steps(gemm.layout), split, partials.splits),
-                       reinterpret_cast<Stage<Decoder, Tokens, Slices>*>(shared), sums);
-  let_next_kernel_start();
+  StripAccumulators<Decoder, Tokens> accumulators = {};
+  run_mainloop<Stages>(gemm, place, nth_range(kTile.steps(gemm.layout), split, partials.split_k),
+                       reinterpret_cast<Stage<Decoder, Tokens, Slices>*>(shared), accumulators);
+  pdl_launch_dependents();
   if constexpr (Slices == 2)
-    merge_slices<Decoder, Tokens>(place, reinterpret_cast<uint4*>(shared), sums);
+    merge_slices<Decoder, Tokens>(place, reinterpret_cast<uint4*>(shared), accumulators);
   if (place.slice != 0) return;
 
   const int token = place.first_token + lane_token(place.lane);
@@ -59,14 +59,14 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
   for (int fragment = 0; fragment < kStripFragments; ++fragment) {
     const int channel =
         place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
-    if (partials.splits == 1) {
-      ChannelPairWriter<Decoder>(gemm, channel).write({token, gemm.m}, sums[fragment]);
+    if (partials.split_k == 1) {
+      ChannelPairWriter<Decoder>(gemm, channel).write({token, gemm.m}, accumulators[fragment]);
       continue;
     }
 #pragma unroll
     for (int t = 0; t < Tokens; t += kFragmentTokens) {
       if (token + t >= gemm.m || channel >= gemm.n) continue;
-      partials.at(split, token + t, channel) = fragment_at(sums[fragment] + t / 2);
+      partials.at(split, token + t, channel) = fragment_at(accumulators[fragment] + t / 2);
     }
   }
 }
@@ -102,14 +102,14 @@ __global__ void __launch_bounds__(kThreads)
   const int index = blockIdx.x * kThreads + threadIdx.x;
   const int token = index / partials.channel_pairs * 2,
             channel = index % partials.channel_pairs * 2;
-  wait_for_earlier_kernels();
+  pdl_wait();
   if (token >= gemm.m || channel >= gemm.n) return;
-  typename Decoder::Atom::Sum sums[4] = {};
+  typename Decoder::Atom::Accumulator accumulators[4] = {};
 #pragma unroll 8
-  for (int split = 0; split < partials.splits; ++split) {
-    accumulate(sums, partials.at(split, token, channel));
+  for (int split = 0; split < partials.split_k; ++split) {
+    accumulate(accumulators, partials.at(split, token, channel));
   }
-  ChannelPairWriter<Native<Decoder>>(gemm, channel).write({token, gemm.m}, sums);
+  ChannelPairWriter<Native<Decoder>>(gemm, channel).write({token, gemm.m}, accumulators);
 }
 
 template <class Decoder, int TileNumber = 0>
@@ -129,16 +129,16 @@ void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratCont
   const int architecture = code_architecture(context.device);
   const int shared_bytes = stage_count(architecture, Decoder::kWords) * kStageBytes;
   const TileGrid grid = plan.grid(gemm);
-  const Partials partials{static_cast<uint4*>(workspace), plan.splits, ceil_div(gemm.m, 2),
+  const Partials partials{static_cast<uint4*>(workspace), plan.split_k, ceil_div(gemm.m, 2),
                           gemm.layout.panels * kPanelChannels / 2};
-  allow_shared_bytes<kKernel>(context.device, shared_bytes);
-  Launch{grid.count() * plan.splits, kThreads, shared_bytes}(context.stream, kKernel, gemm, grid,
-                                                             partials);
-  if (plan.splits == 1) return;
-  // Only this kernel starts early. The first would then crowd onto whichever multiprocessors were
+  allow_shared_bytes<kKernel>(shared_bytes);
+  Launch{grid.count() * plan.split_k, kThreads, shared_bytes}(context.stream, kKernel, gemm, grid,
+                                                              partials);
+  if (plan.split_k == 1) return;
+  // Only this kernel uses PDL. The first would then crowd onto whichever multiprocessors were
   // free at the time, and could take twice as long.
-  const bool early = architecture >= 90;
-  Launch{ceil_div(partials.token_pairs * partials.channel_pairs, kThreads), kThreads, 0, early}(
+  const bool pdl = architecture >= 90;
+  Launch{ceil_div(partials.token_pairs * partials.channel_pairs, kThreads), kThreads, 0, pdl}(
       context.stream, add_partials<Decoder>, gemm, partials);
 }
 

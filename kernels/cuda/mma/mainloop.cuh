@@ -10,16 +10,16 @@
 namespace sprat::cuda::mma {
 
 template <class Decoder, int Tokens>
-using StripSums = typename Decoder::Atom::Sum[kStripFragments][Tokens / 2];
+using StripAccumulators = typename Decoder::Atom::Accumulator[kStripFragments][Tokens / 2];
 
 template <class Decoder, int Tokens, int Slices>
 SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
                                  const Stage<Decoder, Tokens, Slices>& stage,
-                                 StripSums<Decoder, Tokens>& sums) {
+                                 StripAccumulators<Decoder, Tokens>& accumulators) {
   using Atom = typename Decoder::Atom;
   constexpr int kTokenFragments = Tokens / kFragmentTokens;
   constexpr int kLoadSteps = 4 / Atom::kXRegisters;  // That one ldmatrix serves.
-  constexpr int kTurnSteps = has_short_sums<Atom>() ? kLoadSteps : 1;
+  constexpr int kTurnSteps = has_short_accumulators<Atom>() ? kLoadSteps : 1;
   const int lane = place.lane;
   typename Decoder::LaneWords words[kStripFragments];
 #pragma unroll
@@ -56,13 +56,13 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
         decode(decoders[fragment], words[fragment], step + at, weights[at]);
 #pragma unroll
       for (int t = 0; t < kTokenFragments; ++t) {
-        typename Atom::Sum fresh[4] = {}, *totals = sums[fragment] + 4 * t;
+        typename Atom::Accumulator fresh[4] = {}, *totals = accumulators[fragment] + 4 * t;
 #pragma unroll
         for (int at = 0; at < kTurnSteps; ++at) {
-          warp_multiply_add<Atom>(has_short_sums<Atom>() ? fresh : totals, weights[at],
+          warp_multiply_add<Atom>(has_short_accumulators<Atom>() ? fresh : totals, weights[at],
                                   x[t] + (step + at) % kLoadSteps * Atom::kXRegisters, step + at);
         }
-        if constexpr (has_short_sums<Atom>()) accumulate(totals, fragment_at(fresh));
+        if constexpr (has_short_accumulators<Atom>()) accumulate(totals, fragment_at(fresh));
       }
     }
   }
@@ -71,7 +71,7 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
 template <int Stages, class Decoder, int Tokens, int Slices>
 SPRAT_DEVICE void run_mainloop(const Gemm& gemm, const WarpPlace& place, Range steps,
                                Stage<Decoder, Tokens, Slices>* ring,
-                               StripSums<Decoder, Tokens>& sums) {
+                               StripAccumulators<Decoder, Tokens>& accumulators) {
   StageLoader<Decoder, Tokens, Slices> loader(gemm, place, steps.begin);
   const int count = steps.end - steps.begin;
   // Every step commits, with or without copies, so that the count of pending groups stays fixed.
@@ -87,7 +87,7 @@ SPRAT_DEVICE void run_mainloop(const Gemm& gemm, const WarpPlace& place, Range s
     // All threads' copies for this step have landed, and the stage of the last step is free.
     __syncthreads();
     load(step + Stages - 1);
-    multiply_stage(gemm, place, ring[step % Stages], sums);
+    multiply_stage(gemm, place, ring[step % Stages], accumulators);
   }
 }
 

@@ -6,6 +6,8 @@
 
 #include "cuda/common/device.h"
 #include "cuda/common/gemm.h"
+#include "cuda/common/planning.h"
+#include "cuda/mma/costs.h"
 
 namespace sprat::cuda::mma {
 
@@ -20,7 +22,7 @@ struct Tile {
   SPRAT_INLINE constexpr int strips() const { return kWarps / slices; }
   SPRAT_INLINE constexpr int channels() const { return strips() * kStripChannels; }
   SPRAT_INLINE constexpr int steps(const Layout& layout) const {
-    return layout.blocks * 2 / slices;
+    return layout.k_tiles * 2 / slices;
   }
 };
 
@@ -32,49 +34,54 @@ SPRAT_INLINE constexpr int stage_count(int architecture, int lane_words) {
 }
 
 struct Plan {
-  int tile;    // Index into kTiles.
-  int splits;  // Thread blocks that share one tile's K. A second kernel adds their sums in order.
+  int tile;     // Index into kTiles.
+  int split_k;  // CTAs that divide one tile's K. A second kernel adds their accumulators in order.
 
   TileGrid grid(const Gemm& gemm) const {
     return {ceil_div(gemm.n, kTiles[tile].channels()), ceil_div(gemm.m, kTiles[tile].tokens), 16};
   }
 
   int64_t partial_bytes(const Gemm& gemm) const {
-    if (splits == 1) return 0;
-    return int64_t{4} * splits * round_up(gemm.m, 2) * gemm.layout.panels * kPanelChannels;
+    if (split_k == 1) return 0;
+    return int64_t{4} * split_k * round_up(gemm.m, 2) * gemm.layout.panels * kPanelChannels;
   }
 };
 
 // Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
-inline double estimate(const Plan& plan, const Gemm& gemm, const Device& device) {
-  constexpr double kStep = 0.017, kStepToken = 0.0084, kStepLatency = 0.21, kFill = 1.5;
-  constexpr double kMemoryBytes = 3e6;
-  constexpr double kSecondKernel = 2.5, kSplit = 0.11, kPartialByte = 0.23e-6;
-
+inline double estimate(const Plan& plan, const Gemm& gemm, const Device& device,
+                       const Costs& costs = {}) {
   const Tile tile = kTiles[plan.tile];
-  const double blocks = ceil_div(plan.grid(gemm).count() * plan.splits, device.multiprocessors);
-  const double turns = std::ceil(blocks / tile.resident());
-  const double steps = ceil_div(tile.steps(gemm.layout), plan.splits);
-  const double step = kStep + kStepToken * tile.tokens * gemm.input_bytes() / 2;
-  const double multiplying = steps * (blocks * step + turns * kStepLatency) + turns * kFill;
-  const double time = overlapped(multiplying, gemm.layout.bytes() / kMemoryBytes);
-  if (plan.splits == 1) return time;
-  return time + kSecondKernel + kSplit * plan.splits + kPartialByte * plan.partial_bytes(gemm);
+  const double ctas = ceil_div(plan.grid(gemm).count() * plan.split_k, device.multiprocessors);
+  const double waves = std::ceil(ctas / tile.resident());
+  const double steps = ceil_div(tile.steps(gemm.layout), plan.split_k);
+  const double step = costs.step + costs.step_token * tile.tokens * gemm.input_bytes() / 2;
+  const double multiplying =
+      steps * (ctas * step + waves * costs.step_latency) + waves * costs.fill;
+  const double time = overlapped(multiplying, gemm.layout.bytes() / costs.memory_bytes);
+  if (plan.split_k == 1) return time;
+  return time + costs.second_kernel + costs.split * plan.split_k +
+         costs.partial_byte * plan.partial_bytes(gemm);
 }
 
-inline Plan choose_plan(const Gemm& gemm, const Device& device) {
-  constexpr int kMostSplits = 16;
+// The plans that the estimate chooses among.
+inline std::vector<Plan> candidates(const Gemm& gemm) {
+  constexpr int kMostSplitK = 16;
   constexpr int64_t kMostPartialBytes = 32 << 20;
-  Plan best{0, 1};
-  while (best.tile + 1 < int(std::size(kTiles)) && kTiles[best.tile].tokens < gemm.m) ++best.tile;
-  double best_time = estimate(best, gemm, device);
-  const int most_splits = at_most(kTiles[best.tile].steps(gemm.layout), kMostSplits);
-  for (Plan plan{best.tile, 2}; plan.splits <= most_splits; ++plan.splits) {
-    if (plan.partial_bytes(gemm) > kMostPartialBytes) break;
-    const double time = estimate(plan, gemm, device);
-    if (time < best_time) best = plan, best_time = time;
+  Plan plan{0, 1};
+  while (plan.tile + 1 < int(std::size(kTiles)) && kTiles[plan.tile].tokens < gemm.m) ++plan.tile;
+  const int most_split_k = at_most(kTiles[plan.tile].steps(gemm.layout), kMostSplitK);
+  std::vector<Plan> plans;
+  while (plan.split_k <= most_split_k && plan.partial_bytes(gemm) <= kMostPartialBytes) {
+    plans.push_back(plan);
+    ++plan.split_k;
   }
-  return best;
+  return plans;
+}
+
+// `forced` is as in SpratProblem.
+inline Plan choose_plan(const Gemm& gemm, const Device& device, int forced) {
+  const auto time = [&](const Plan& plan) { return estimate(plan, gemm, device); };
+  return least_or_forced(candidates(gemm), forced, time);
 }
 
 }  // namespace sprat::cuda::mma

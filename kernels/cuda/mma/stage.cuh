@@ -54,10 +54,10 @@ class StageLoader {
  public:
   SPRAT_DEVICE StageLoader(const Gemm& gemm, const WarpPlace& place, int first_step)
       : gemm_(gemm), place_(place), input_(first_step * kStepInputs) {
-    // A strip past the last panel reads that panel again; its sums are dropped.
+    // A strip past the last panel reads that panel again; its accumulators are dropped.
     const int panel = min(place.first_channel / kPanelChannels, gemm.layout.panels - 1);
     const int strip = place.first_channel % kPanelChannels / kStripChannels;
-    codes_ = gemm.packed + gemm.layout.block_offset(panel, 0) +
+    codes_ = gemm.packed + gemm.layout.k_tile_offset(panel, 0) +
              int64_t{first_step * Slices + place.slice} * kChunkBytes + strip * kStripBytes +
              place.lane * kPieceBytes;
 

@@ -2,10 +2,12 @@ find_path(SPRAT_CUTLASS_HEADERS cutlass/version.h DOC "The include folder of CUT
 set(found "")
 if(SPRAT_CUTLASS_HEADERS)
   file(READ ${SPRAT_CUTLASS_HEADERS}/cutlass/version.h header)
-  string(REGEX MATCH "CUTLASS_MAJOR ([0-9]+).*define CUTLASS_MINOR ([0-9]+)" _ "${header}")
-  set(found ${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
+  string(REGEX MATCH "MAJOR ([0-9]+).*define CUTLASS_MINOR ([0-9]+).*define CUTLASS_PATCH ([0-9]+)"
+    _ "${header}")
+  set(found ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}.${CMAKE_MATCH_3})
 endif()
-sprat_require(SPRAT_SM100A "the Blackwell add-on" CUTLASS 4.3 "${found}")
+# 4.3.4 works round a TMA fault; see product.cu.
+sprat_require(SPRAT_SM100A "the Blackwell add-on" CUTLASS 4.3.4 "${found}")
 if(NOT SPRAT_SM100A)
   return()
 endif()

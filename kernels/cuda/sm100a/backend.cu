@@ -1,22 +1,32 @@
 // The `sm100a` back end: MX weights and inputs on Blackwell's block-scaled tensor cores.
+#include <algorithm>
+
+#include "abi/formats.h"
 #include "abi/limits.h"
 #include "cuda/common/launch.cuh"
 #include "cuda/sm100a/operands.cuh"
 #include "cuda/sm100a/product.h"
+#include "numeric/experts.h"
 
 namespace sprat::cuda::sm100a {
 namespace {
 
+static_assert(std::ranges::all_of(kFormats, [](const Format& format) {
+  const int element = format.quant.element;
+  return scaling_of(format) == Scaling::kMx && format.activation.element == element &&
+         (element == SPRAT_E2M1 || element == SPRAT_E4M3) && !format.quant.sparse;
+}));
+
 Launch one_thread_each(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
 
-// Byte offsets. It starts with x, rounded. y comes here first if its rows need padding.
+// Byte offsets. It starts with x, quantized. y comes here first if its rows need padding.
 struct Workspace {
   static constexpr int kAlignment = 256;
   MxMatrix x, weight;
   int64_t bias, y, bytes;
 
   explicit Workspace(const SpratProblem& problem)
-      : x(problem.m, problem.weight.k, problem.weight.element),
+      : x(problem.m, problem.weight.k, problem.weight.quant.element),
         weight(problem.weight),
         bias(round_up(x.bytes(), kAlignment)),
         y(round_up(bias + sizeof(float) * weight.rows, kAlignment)),
@@ -26,15 +36,15 @@ struct Workspace {
 };
 
 template <int Element>
-auto rounding_kernel(const SpratProblem& problem) {
+auto quantize_kernel(const SpratProblem& problem) {
   const bool aligned = has_aligned_pieces(problem.x, problem.x_stride, problem.weight.k);
-  return aligned ? round_input<Element, true> : round_input<Element, false>;
+  return aligned ? quantize_input<Element, true> : quantize_input<Element, false>;
 }
 
 template <bool Pack>
 void launch_convert(const SpratWeight& weight, const SpratStored& stored, void* packed,
                     const SpratContext& context) {
-  check(cudaSetDevice(context.device));
+  enter_device(context.device);
   const MxMatrix matrix(weight);
   one_thread_each(round_up(weight.n, MxMatrix::kTileRows) * matrix.blocks)(
       context.stream, convert_weight<Pack>, weight, stored, static_cast<uint8_t*>(packed));
@@ -43,18 +53,19 @@ void launch_convert(const SpratWeight& weight, const SpratStored& stored, void* 
 struct Backend {
   static constexpr int kDeviceType = SPRAT_GPU;
   static constexpr const char* kLayout = "rows, tiled scales";
-  static constexpr const char* kFormats = "it runs mxfp8 and mxfp4 alone";
+  static constexpr const char* kOnlyMx = "it quantizes activations only to MX, within a call";
 
   static constexpr auto probe = probe_product;
 
-  static void round_tokens(const SpratRounding&, const SpratContext&) { require(false, kFormats); }
-  static void prune_tokens(const SpratPruning&, const SpratContext&) { require(false, kFormats); }
+  static void quantize_activations(const SpratActivations&, const SpratContext&) {
+    require(false, kOnlyMx);
+  }
+  static void sparsify_activations(const SpratSparseActivations&, const SpratContext&) {
+    require(false, kOnlyMx);
+  }
 
   static void check_support(const SpratWeight& weight, int element, int) {
-    const bool has_element = weight.element == SPRAT_E2M1 || weight.element == SPRAT_E4M3;
-    require(has_element && scaling_of(weight) == Scaling::kMx && weight.mx_inputs &&
-                !weight.sparse && !weight.input_element,
-            kFormats);
+    format_number(weight);
     check_gpu_limits(weight, element);
   }
 
@@ -66,17 +77,26 @@ struct Backend {
     launch_convert<false>(weight, to, const_cast<void*>(from), context);
   }
 
+  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+                         const SpratContext& context) {
+    enter_device(context.device);
+    one_thread_each(weight.n * ceil_div(weight.k, kRowInputs))(
+        context.stream, dequantize_weight, weight, static_cast<const uint8_t*>(from),
+        FloatMatrix{to, element});
+  }
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext&) {
+    require(problem.plan == 0, kNoSuchPlan);
     check_gpu_tokens(problem.m);
     return Workspace(problem).bytes;
   }
 
-  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-    check(cudaSetDevice(context.device));
+  static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+    enter_device(context.device);
     const Workspace parts(problem);
     auto* room = static_cast<uint8_t*>(workspace);
-    const auto round = parts.x.element == SPRAT_E2M1 ? rounding_kernel<SPRAT_E2M1>(problem)
-                                                     : rounding_kernel<SPRAT_E4M3>(problem);
+    const auto round = parts.x.element == SPRAT_E2M1 ? quantize_kernel<SPRAT_E2M1>(problem)
+                                                     : quantize_kernel<SPRAT_E4M3>(problem);
     one_thread_each(problem.m * parts.x.blocks * kMxBlock / kPieceInputs)(context.stream, round,
                                                                           problem, room);
     const int channels = parts.weight.rows;
@@ -97,4 +117,4 @@ struct Backend {
 }  // namespace
 }  // namespace sprat::cuda::sm100a
 
-SPRAT_EXPORT_BACKEND(sprat::cuda::sm100a::Backend)
+SPRAT_EXPORT_BACKEND(sprat::ForEachExpert<sprat::cuda::sm100a::Backend>)

@@ -24,14 +24,14 @@ struct ChosenActivation {
 template <int Count>
 struct ChosenActivation<cutlass::Array<float, Count>> {
   template <class Values>
-  CUTLASS_DEVICE Values operator()(Values sums, int activation) const {
+  CUTLASS_DEVICE Values operator()(Values accumulators, int activation) const {
     float values[Count];
 #pragma unroll
-    for (int at = 0; at < Count; ++at) values[at] = sums[at];
+    for (int at = 0; at < Count; ++at) values[at] = accumulators[at];
     activate(activation, values);
 #pragma unroll
-    for (int at = 0; at < Count; ++at) sums[at] = values[at];
-    return sums;
+    for (int at = 0; at < Count; ++at) accumulators[at] = values[at];
+    return accumulators;
   }
 };
 

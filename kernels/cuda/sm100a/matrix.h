@@ -1,4 +1,5 @@
-// An MX matrix as Blackwell's tensor cores read it. Weights are packed so, and x is rounded to it.
+// An MX matrix as Blackwell's tensor cores read it. Weights are packed so, and x is quantized to
+// it.
 //
 // Rows of codes, with zeros up to a multiple of 128 inputs, are followed by the scales. Those lie
 // in tiles of 128 rows by 4 blocks, which go along K first.
@@ -20,7 +21,7 @@ struct MxMatrix {
         blocks(round_up(ceil_div(k, kMxBlock), kTileBlocks)),
         element(its_element) {}
   SPRAT_INLINE explicit MxMatrix(const SpratWeight& weight)
-      : MxMatrix(round_up(weight.n, kChannelMultiple), weight.k, weight.element) {}
+      : MxMatrix(round_up(weight.n, kChannelMultiple), weight.k, weight.quant.element) {}
 
   SPRAT_INLINE int block_bytes() const { return kMxBlock * bits_of(element) / 8; }
   SPRAT_INLINE int64_t code_offset(int64_t row, int block) const {

@@ -3,7 +3,7 @@
 
 #include "cuda/common/pieces.cuh"
 #include "cuda/sm100a/matrix.h"
-#include "numeric/stored.h"
+#include "numeric/dequantize.h"
 
 namespace sprat::cuda::sm100a {
 
@@ -31,9 +31,28 @@ __global__ void convert_weight(const SpratWeight weight, const SpratStored store
   }
 }
 
+// A thread takes eight inputs of one row.
+__global__ void dequantize_weight(const SpratWeight weight, const uint8_t* packed,
+                                  const FloatMatrix to) {
+  const MxMatrix matrix(weight);
+  const int rows = ceil_div(weight.k, kRowInputs), bytes = bits_of(matrix.element);
+  const int64_t channel = thread_number() / rows;
+  const int index = thread_number() % rows, input = index * kRowInputs;
+  if (channel >= weight.n) return;
+  StoredRow row{};
+  for (int byte = 0; byte < bytes; ++byte) {
+    row.codes |= uint64_t{packed[matrix.code_offset(channel, 0) + index * bytes + byte]}
+                 << 8 * byte;
+  }
+  row.group_scale =
+      e8m0_to_float(packed[matrix.scales_offset() + matrix.scale_index(channel, input / kMxBlock)]);
+  to.write(weight, row, channel, input);
+}
+
 // A thread takes a piece. The scales of the rows that pad a tile reach no output, and are left.
 template <int Element, bool Aligned>
-__global__ void __launch_bounds__(kThreads) round_input(const SpratProblem problem, uint8_t* to) {
+__global__ void __launch_bounds__(kThreads)
+    quantize_input(const SpratProblem problem, uint8_t* to) {
   constexpr int kBlockPieces = kMxBlock / kPieceInputs, kBits = bits_of(Element);
   const MxMatrix matrix(problem.m, problem.weight.k, Element);
   const int pieces = matrix.blocks * kBlockPieces;

@@ -2,9 +2,12 @@
 #include "cuda/sm100a/cutlass_gemm.cuh"
 
 // CUTLASS calls this one function of the driver directly. Linking that would stop the library from
-// loading where there is none.
+// loading where there is none. It asks only to work round a TMA fault with small allocations, up to
+// 13.1. Drivers 13.2 and 13.3 are reported to have the fault too, so they answer as 13.1.
 extern "C" CUresult cuDriverGetVersion(int* version) {
-  return cudaDriverGetVersion(version) == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+  if (cudaDriverGetVersion(version) != cudaSuccess) return CUDA_ERROR_NOT_INITIALIZED;
+  if (*version > 13010 && *version < 13040) *version = 13010;
+  return CUDA_SUCCESS;
 }
 
 namespace sprat::cuda::sm100a {

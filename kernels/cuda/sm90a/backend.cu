@@ -9,31 +9,36 @@ namespace sprat::cuda::sm90a {
 namespace {
 
 // Never launched. With all the shared memory, it fills a multiprocessor as any real kernel would.
-__global__ void stand_in() {}
+__global__ void sample_kernel() {}
 
-// The device must be current.
-const Machine& machine_facts(int device) {
-  static PerDevice<Machine> machines;
-  return machines.get(device, [device] {
-    allow_shared_bytes<stand_in>(device, kMostSharedBytes);
-    Machine machine{device_facts(device), {0, device_facts(device).multiprocessors}};
-    for (int size = 2; size <= kMostSplits; ++size) {
+const Machine& machine_facts(const Partition& partition, void* stream) {
+  static Memo<decltype(partition.key()), Machine> machines;
+  return machines.get(partition.key(), [&] {
+    allow_shared_bytes<sample_kernel>(kMostSharedBytes);
+    Machine machine{partition.device, {0, partition.device.multiprocessors}};
+    for (int size = 2; size <= kMostSplitK; ++size) {
       const Launch launch{size, kTiles[0].threads(), kMostSharedBytes, false, size};
       cudaLaunchAttribute attributes[2];
-      const cudaLaunchConfig_t config = launch.configure(nullptr, attributes);
+      const cudaLaunchConfig_t config = launch.configure(stream, attributes);
       int clusters;
-      check(cudaOccupancyMaxActiveClusters(&clusters, stand_in, &config));
-      machine.usable_by_cluster_size[size] = clusters * size;
+      const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, sample_kernel, &config);
+      // A green context may have been cut with no regard for clusters.
+      if (status == cudaErrorInvalidClusterSize) continue;
+      check(status);
+      machine.usable_by_cluster_size[size] =
+          at_most(clusters, partition.device.multiprocessors / size) * size;
     }
     return machine;
   });
 }
 
-Plan plan_for(const Gemm& gemm, int device) {
-  return recent_plan(gemm, device, [&] {
-    check(cudaSetDevice(device));
-    return choose_plan(gemm, machine_facts(device));
-  });
+Plan plan_for(const Gemm& gemm, int forced, const SpratContext& context) {
+  const Partition partition = partition_of(context);
+  const auto choose = [&] {
+    void* stream = partition.green_context ? context.stream : nullptr;
+    return choose_plan(gemm, machine_facts(partition, stream), forced);
+  };
+  return forced ? choose() : recent_plan(gemm, partition, choose);
 }
 
 struct Backend : CommonBackend {
@@ -42,23 +47,19 @@ struct Backend : CommonBackend {
     return "wgmma and TMA, code for " + capability_name(code_architecture(device)) + "a";
   }
 
-  static void check_support(const SpratWeight& weight, int element, int) {
-    check_decodable(weight, element);
-  }
-
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
     const int64_t input_bytes = input_copy_bytes(problem);
-    return input_bytes + handover_bytes(plan_for(Gemm(problem), context.device));
+    return input_bytes + fixup_bytes(plan_for(Gemm(problem), problem.plan, context));
   }
 
-  static void run(const SpratProblem& problem, void* workspace, const SpratContext& context) {
+  static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     const Gemm gemm = prepare(problem, workspace, context);
-    void* parcels = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
-    launch_decoder(gemm, plan_for(gemm, context.device), parcels, context);
+    void* partials = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
+    launch_decoder(problem.weight, gemm, plan_for(gemm, problem.plan, context), partials, context);
   }
 };
 
 }  // namespace
 }  // namespace sprat::cuda::sm90a
 
-SPRAT_EXPORT_BACKEND(sprat::cuda::sm90a::Backend)
+SPRAT_EXPORT_BACKEND(sprat::ForEachExpert<sprat::cuda::sm90a::Backend>)

@@ -12,12 +12,12 @@ template <Tile kTile>
 struct DeferredOutput {
   // Only these tiles have the registers to spare.
   static constexpr bool kExists = kTile.trades_registers() && kTile.input_bytes == 1;
-  static constexpr int kBlocks = 4;  // Of the next tile, over which the stores are spread.
+  static constexpr int kKTiles = 4;  // Of the next tile, over which the stores are spread.
   static constexpr int kPairs = kTile.tokens / 4;
 
   uint32_t pairs[kPairs];
   PairColumn column;
-  bool is_waiting = false;  // The same for all of a thread block.
+  bool is_waiting = false;  // The same for all of a CTA.
 
   SPRAT_DEVICE void store(int part, int parts) const {
 #pragma unroll

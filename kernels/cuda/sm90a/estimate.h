@@ -5,6 +5,8 @@
 #include <cmath>
 
 #include "cuda/common/device.h"
+#include "cuda/common/planning.h"
+#include "cuda/sm90a/costs.h"
 #include "cuda/sm90a/tiles.h"
 
 namespace sprat::cuda::sm90a {
@@ -12,7 +14,7 @@ namespace sprat::cuda::sm90a {
 struct Machine {
   Device device;
   // Clusters cannot straddle groups of multiprocessors, so some sizes leave a few unused.
-  int usable_by_cluster_size[kMostSplits + 1];
+  int usable_by_cluster_size[kMostSplitK + 1];
 };
 
 // Instructions that decode eight inputs' weights, roughly.
@@ -25,65 +27,60 @@ inline double decoding_work(const Gemm& gemm) {
 }
 
 // Roughly microseconds, here and below: the constants were fitted to rank an H100's plans, as
-// docs/architecture.md says, not to foretell their times. This is for one block of K.
-inline double block_time(const Tile& tile, const Gemm& gemm) {
-  constexpr double kSmall = 0.49, kSmallInputByte = 0.00147, kSmallDecoding = 0.00328;
-  constexpr double kInputByte = 0.294, kDecoding = 0.0156;
+// docs/architecture.md says, not to foretell their times. This is for one K tile.
+inline double k_tile_time(const Tile& tile, const Gemm& gemm, const Costs& costs) {
   // By sparsity, then by the bytes of an input.
-  constexpr double kToken[2][2] = {{0.00262, 0.00626}, {0.00181, 0.00326}};
+  const double token[2][2] = {{costs.byte_token, costs.half_token},
+                              {costs.sparse_byte_token, costs.sparse_half_token}};
   if (tile.is_small()) {
-    return kSmall + kSmallInputByte * tile.tokens * tile.input_bytes +
-           kSmallDecoding * decoding_work(gemm);
+    return costs.small_tile + costs.small_input_byte * tile.tokens * tile.input_bytes +
+           costs.small_decoding * decoding_work(gemm);
   }
-  return overlapped(kInputByte * tile.input_bytes + kDecoding * decoding_work(gemm),
-                    kToken[gemm.sparse][tile.input_bytes - 1] * tile.tokens);
+  return overlapped(costs.input_byte * tile.input_bytes + costs.decoding * decoding_work(gemm),
+                    token[gemm.sparse][tile.input_bytes - 1] * tile.tokens);
 }
 
-inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine) {
-  constexpr double kShallowRing = 1.34, kStoreToken = 0.0135, kPair = 11, kColdStart = 0.0254;
-  constexpr double kCrowding = 0.0312, kCrowdingInThrees = 0.204, kDrift = 0.209,
-                   kSteadyBlocks = 34.2;
-  constexpr double kMemoryBytes = 2.9e6, kL2Bytes = 7.04e6;
-  constexpr double kReductionToken = 0.036, kReductionBlock = 0.308;
-  constexpr double kHandover = 4.55, kHandoverToken = 0.00925;
-
+inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine,
+                       const Costs& costs = {}) {
   const Tile tile = tile_for(plan.tile, gemm);
   const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
-  const double tiles = plan.grid(gemm).count() * plan.panels, blocks = gemm.layout.blocks;
+  const double tiles = plan.grid(gemm).count() * plan.multicast, k_tiles = gemm.layout.k_tiles;
   // On the busiest multiprocessor: its segments of work, how long each is, how many run at once,
-  // and in how many turns.
-  const bool shares = plan.shared_tiles > 0;
-  const double segments = shares ? tiles / usable : std::ceil(tiles * plan.splits / usable);
-  const double length = std::ceil(blocks / plan.splits);
+  // and in how many waves.
+  const bool is_stream_k = plan.stream_k_tiles > 0;
+  const double segments = is_stream_k ? tiles / usable : std::ceil(tiles * plan.split_k / usable);
+  const double length = std::ceil(k_tiles / plan.split_k);
   const double together =
-      shares ? plan.blocks() / usable : std::min<double>(segments, plan.resident);
-  const double turns = shares ? segments / together : std::ceil(segments / plan.resident);
-  // Spare room lets the next kernel start early, but its blocks then spread unevenly.
+      is_stream_k ? plan.ctas() / usable : std::min<double>(segments, plan.resident);
+  const double waves = is_stream_k ? segments / together : std::ceil(segments / plan.resident);
+  // Spare room lets the next kernel start by PDL, but its CTAs then spread unevenly.
   const bool has_room = together < plan.resident;
-  const double crowding = !has_room || shares ? 0
-                          : plan.splits == 3  ? kCrowdingInThrees
-                                              : kCrowding;
+  const double crowding = !has_room || is_stream_k ? 0
+                          : plan.split_k == 3      ? costs.crowding_in_threes
+                                                   : costs.crowding;
 
-  const double ring_blocks = double(plan.stages) * tile.stage_inputs() / kBlockInputs;
-  const double waiting = turns * kShallowRing / (ring_blocks * ring_blocks);
-  const double multiplying = length * ((segments + crowding) * block_time(tile, gemm) + waiting) +
-                             std::ceil(turns) * kStoreToken * tile.tokens;
-  const double weight_bytes = tile.chunk.block_bytes() + gemm.layout.record_bytes;
-  const double x_bytes = tile.input_bytes * kBlockInputs * plan.tokens_taken(gemm) / plan.panels;
-  const double reading = blocks * std::max(gemm.layout.panels * weight_bytes / kMemoryBytes,
-                                           tiles * (weight_bytes + x_bytes) / kL2Bytes);
+  const double ring_k_tiles = double(plan.stages) * tile.stage_inputs() / kTileK;
+  const double waiting = waves * costs.shallow_ring / (ring_k_tiles * ring_k_tiles);
+  const double multiplying =
+      length * ((segments + crowding) * k_tile_time(tile, gemm, costs) + waiting) +
+      std::ceil(waves) * costs.store_token * tile.tokens;
+  const double weight_bytes = tile.chunk.k_tile_bytes() + gemm.layout.record_bytes;
+  const double x_bytes = tile.input_bytes * kTileK * plan.tokens_taken(gemm) / plan.multicast;
+  const double reading = k_tiles * std::max(gemm.layout.panels * weight_bytes / costs.memory_bytes,
+                                            tiles * (weight_bytes + x_bytes) / costs.l2_bytes);
   double time = overlapped(multiplying, reading);
-  if (!has_room) time += kColdStart;
-  // Long blocks that should each have a multiprocessor tend to end up sharing some.
+  if (!has_room) time += costs.cold_start;
+  // Long CTAs that should each have a multiprocessor tend to end up sharing some.
   if (has_room && together == 1 && tile.is_small())
-    time += kDrift * std::max(length - kSteadyBlocks, 0.0);
-  if (plan.panels > 1) time += kPair;
-  if (plan.splits > 1) {
-    const double sent_tokens = tile.tokens * (plan.splits - 1.0) / plan.splits;
-    time += turns * (kReductionToken * sent_tokens + kReductionBlock * plan.splits);
+    time += costs.drift * std::max(length - costs.steady_k_tiles, 0.0);
+  if (plan.multicast > 1) time += costs.multicast;
+  if (plan.split_k > 1) {
+    const double sent_tokens = tile.tokens * (plan.split_k - 1.0) / plan.split_k;
+    time += waves * (costs.reduction_token * sent_tokens + costs.reduction_cta * plan.split_k);
   }
-  if (shares) {
-    time += ceil_div(plan.clusters, plan.shared_tiles) * (kHandover + kHandoverToken * tile.tokens);
+  if (is_stream_k) {
+    time += ceil_div(plan.clusters, plan.stream_k_tiles) *
+            (costs.fixup + costs.fixup_token * tile.tokens);
   }
   return time;
 }

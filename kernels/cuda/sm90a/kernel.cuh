@@ -1,12 +1,10 @@
 // The kernel of the `sm90a` back end, and its launch.
 #pragma once
 
-#include <cudaTypedefs.h>
-
 #include "cuda/common/launch.cuh"
-#include "cuda/sm90a/handover.cuh"
 #include "cuda/sm90a/producer.cuh"
-#include "cuda/sm90a/reduction.cuh"
+#include "cuda/sm90a/split_k_reduction.cuh"
+#include "cuda/sm90a/stream_k_fixup.cuh"
 
 namespace sprat::cuda::sm90a {
 
@@ -16,7 +14,7 @@ constexpr Tile kTileOf = kTiles[Number].with({Decoder::kWords}, Decoder::Atom::k
 template <class Decoder, Tile kTile, int Span>
 SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   Mainloop<Decoder, kTile, Span> mainloop(arguments, warp, lane);
-  const Handover<Decoder, kTile> handover(arguments, warp, lane);
+  const StreamKFixup<Decoder, kTile> fixup(arguments, warp, lane);
   const StagedTokenScales<kTile> token_scales(arguments, warp, lane);
   Schedule schedule(arguments);
   DeferredOutput<kTile> output;
@@ -27,7 +25,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     const int first_token = tile.tokens * arguments.tokens_taken;
     const Range tokens{first_token + lane_token(lane),
                        min(first_token + arguments.tokens_taken, arguments.gemm.m)};
-    wait_for_earlier_kernels();
+    pdl_wait();
     token_scales.fetch(arguments.gemm, first_token);
     const auto writer = [&](int strip) {
       const int channel = first_channel + warp_channel<kTile>(warp, strip) + lane_channel(lane);
@@ -35,27 +33,28 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     };
     // Made now, so that their loads are done by the time that they are needed.
     const ChannelPairWriter<Decoder> writers[] = {writer(0), writer(kTile.strips() - 1)};
-    Sums<Decoder, kTile> sums = {};
-    mainloop.run(segment.blocks.end - segment.blocks.begin, sums, output);
+    Accumulators<Decoder, kTile> accumulators = {};
+    mainloop.run(segment.k_tiles.end - segment.k_tiles.begin, accumulators, output);
     token_scales.wait();
 
-    if (arguments.plan.splits > 1) {
-      return Reduction<Decoder, kTile>(arguments, warp, lane).finish(sums, writers, tokens);
+    if (arguments.plan.split_k > 1) {
+      return SplitKReduction<Decoder, kTile>(arguments, warp, lane)
+          .finish(accumulators, writers, tokens);
     }
-    if (segment.blocks.end < arguments.gemm.layout.blocks) {
-      handover.give(sums);
+    if (segment.k_tiles.end < arguments.gemm.layout.k_tiles) {
+      fixup.give(accumulators);
       continue;
     }
-    handover.take(segment.blocks.begin, sums);
+    fixup.take(segment.k_tiles.begin, accumulators);
     if constexpr (output.kExists) {
-      writers[0].finish(tokens, sums[0], token_scales.from(0), output.pairs);
+      writers[0].finish(tokens, accumulators[0], token_scales.from(0), output.pairs);
       output.column = writers[0].column(tokens);
       output.is_waiting = schedule.has_more() && writers[0].has_aligned_column();
       if (!output.is_waiting) writers[0].store(tokens, output.pairs);
     } else {
 #pragma unroll
       for (int strip = 0; strip < kTile.strips(); ++strip) {
-        writers[strip].write(tokens, sums[strip], token_scales.from(0));
+        writers[strip].write(tokens, accumulators[strip], token_scales.from(0));
       }
     }
   } while (schedule.has_more());
@@ -72,11 +71,11 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
   if (threadIdx.x < arguments.plan.stages) {
     const Ring ring(arguments);
     ring.filled(threadIdx.x).init(1);
-    const bool waits_for_pair = arguments.plan.panels > 1 && copies_for_pair(threadIdx.x);
-    ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads + waits_for_pair);
+    const bool waits_for_peer = arguments.plan.multicast > 1 && issues_multicast(threadIdx.x);
+    ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads + waits_for_peer);
     if (threadIdx.x == 0) {
       ring.inbox_filled().init(1);
-      ring.cluster_drained().init(arguments.plan.splits);
+      ring.cluster_drained().init(arguments.plan.split_k);
     }
     publish_barriers();
   }
@@ -95,14 +94,8 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
 
 // x as boxes, each for one tile of tokens.
 inline CUtensorMap map_of_x(const Gemm& gemm, int tokens) {
-  // Through the runtime, so that the library loads where there is no driver.
-  static const auto encode = [] {
-    void* function;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault));
-    require(function, "the driver has no tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = SPRAT_DRIVER_FUNCTION(cuTensorMapEncodeTiled, 12000);
+  require(encode, "the driver has no tensor maps");
   const cuuint64_t sizes[] = {cuuint64_t(gemm.k), cuuint64_t(gemm.m)}, row_bytes = gemm.x_row_bytes;
   const cuuint32_t box[] = {cuuint32_t(kBoxRowBytes / gemm.input_bytes()), cuuint32_t(tokens)},
                    steps[] = {1, 1};
@@ -125,27 +118,27 @@ void launch_tile(const Arguments& arguments, const SpratContext& context) {
       return launch_tile<Decoder, Span, TileNumber + 1>(arguments, context);
   }
   constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
-  allow_shared_bytes<kKernel>(context.device, kMostSharedBytes);
-  Launch{plan.blocks(), kTiles[TileNumber].threads(), arguments.shared.bytes,
-         /*early=*/true, plan.cluster_size()}(context.stream, kKernel, arguments);
+  allow_shared_bytes<kKernel>(kMostSharedBytes);
+  Launch{plan.ctas(), kTiles[TileNumber].threads(), arguments.shared.bytes,
+         /*pdl=*/true, plan.cluster_size()}(context.stream, kKernel, arguments);
 }
 
 template <class Decoder>
 void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
   const int tokens = plan.tokens_taken(gemm);
-  const Arguments arguments{map_of_x(gemm, tokens),
-                            gemm,
-                            plan,
-                            plan.grid(gemm),
-                            tokens,
-                            SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.splits),
-                            static_cast<uint8_t*>(workspace)};
+  const Arguments arguments{
+      map_of_x(gemm, tokens),
+      gemm,
+      plan,
+      plan.grid(gemm),
+      tokens,
+      SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.split_k),
+      static_cast<uint8_t*>(workspace)};
   if constexpr (Decoder::kScaleBytes > 0 && !Decoder::kRecordsAreChunks) {
-    if (gemm.groups_per_block() > 1)
+    if (gemm.groups_per_k_tile() > 1)
       return launch_tile<Decoder, kSmallestGroup>(arguments, context);
   }
-  launch_tile<Decoder, Decoder::kRecordsAreChunks ? kChunkInputs : kBlockInputs>(arguments,
-                                                                                 context);
+  launch_tile<Decoder, Decoder::kRecordsAreChunks ? kChunkInputs : kTileK>(arguments, context);
 }
 
 }  // namespace sprat::cuda::sm90a

@@ -2,26 +2,26 @@
 #pragma once
 
 #include "cuda/decoders/decoder.cuh"
-#include "cuda/sm90a/carry.cuh"
 #include "cuda/sm90a/deferred_output.cuh"
 #include "cuda/sm90a/operands.cuh"
+#include "cuda/sm90a/promotion.cuh"
 
 namespace sprat::cuda::sm90a {
 
 template <class Decoder, Tile kTile>
-using Sums = typename Decoder::Atom::Sum[kTile.strips()][kTile.tokens / 2];
+using Accumulators = typename Decoder::Atom::Accumulator[kTile.strips()][kTile.tokens / 2];
 
 template <Tile kTile>
-SPRAT_DEVICE auto* sums_of_fragment(auto& sums, int index) {
+SPRAT_DEVICE auto* accumulators_of_fragment(auto& accumulators, int index) {
   constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
-  return sums[index / kTokenFragments] + index % kTokenFragments * 4;
+  return accumulators[index / kTokenFragments] + index % kTokenFragments * 4;
 }
 
 // A step is one multiply. Scales are read again after every `Span` inputs.
 template <class Decoder, Tile kTile, int Span>
 class Mainloop {
   using Atom = typename Decoder::Atom;
-  using TileSums = Sums<Decoder, kTile>;
+  using TileAccumulators = Accumulators<Decoder, kTile>;
   using Stage = Operands<kTile, Decoder::kScaleBytes>;
   static constexpr int kStrips = kTile.strips();
   static constexpr int kStep = Atom::kInputs;
@@ -32,32 +32,34 @@ class Mainloop {
         first_stage_(arguments, warp, lane),
         warpgroup_(warp / 4) {}
 
-  // Adds to `sums`, and stores the last tile's output if that is waiting.
-  SPRAT_DEVICE void run(int blocks, TileSums& sums, DeferredOutput<kTile>& output) {
-    const int done = run_while_storing(blocks, sums, output);
-    blocks -= done;
+  // Adds to `accumulators`, and stores the last tile's output if that is waiting.
+  SPRAT_DEVICE void run(int k_tiles, TileAccumulators& accumulators,
+                        DeferredOutput<kTile>& output) {
+    const int done = run_while_storing(k_tiles, accumulators, output);
+    k_tiles -= done;
     if constexpr (is_fp8(Atom::kInput)) {
-      run_with_carry(blocks, sums, done);
+      run_with_promotion(k_tiles, accumulators, done);
     } else if constexpr (kTile.is_small()) {
-      run_by_warp(blocks, sums);
+      run_by_warp(k_tiles, accumulators);
     } else {
-      run_by_warpgroup(blocks, sums);
+      run_by_warpgroup(k_tiles, accumulators);
     }
   }
 
  private:
-  // A lone batch would be overwritten while it is read, so a block has two or more.
+  // A lone batch would be overwritten while it is read, so a K tile has two or more.
   static constexpr int kBatch = at_most(kTile.batch, at_most(Span, kChunkInputs) / kStep);
 
-  // Returns how many of the blocks it took, which is never all.
-  SPRAT_DEVICE int run_while_storing(int blocks, TileSums& sums, DeferredOutput<kTile>& output) {
-    constexpr int kBlocks = DeferredOutput<kTile>::kBlocks;
+  // Returns how many of the K tiles it took, which is never all.
+  SPRAT_DEVICE int run_while_storing(int k_tiles, TileAccumulators& accumulators,
+                                     DeferredOutput<kTile>& output) {
+    constexpr int kKTiles = DeferredOutput<kTile>::kKTiles;
     int done = 0;
     if constexpr (DeferredOutput<kTile>::kExists) {
-      if (output.is_waiting && blocks > kBlocks) {
+      if (output.is_waiting && k_tiles > kKTiles) {
         int batch = 0;
-        run_by_warpgroup<kBlocks>(done = kBlocks, sums, [&] {
-          output.store(batch++, kBlocks * kBlockInputs / (kBatch * kStep));
+        run_by_warpgroup<kKTiles>(done = kKTiles, accumulators, [&] {
+          output.store(batch++, kKTiles * kTileK / (kBatch * kStep));
         });
       } else if (output.is_waiting) {
         output.store(0, 1);
@@ -67,44 +69,46 @@ class Mainloop {
     return done;
   }
 
-  // The warpgroups carry at different times, so that the tensor cores always have work.
-  SPRAT_DEVICE void run_with_carry(int blocks, TileSums& sums, int done) {
-    // Where memory is the limit, carrying is free. Else each costs over half a block. A sparse
-    // block has half as many terms.
-    constexpr int kCarryBlocks = (kTile.warpgroups == 1 ? 2 : 8) << Atom::kSparse;
-    Carry<kTile.tokens / 2> carries[kStrips];
-    int stretch = max(kCarryBlocks - kCarryBlocks / 2 * warpgroup_ - done, 1);
-    const bool carries_any = blocks > stretch;
+  // The warpgroups promote at different times, so that the tensor cores always have work.
+  SPRAT_DEVICE void run_with_promotion(int k_tiles, TileAccumulators& accumulators, int done) {
+    // Where memory is the limit, promotion is free. Else each costs over half a K tile. A sparse
+    // K tile has half as many terms.
+    constexpr int kPromotionKTiles = (kTile.warpgroups == 1 ? 2 : 8) << Atom::kSparse;
+    Promotion<kTile.tokens / 2> promotions[kStrips];
+    int range = max(kPromotionKTiles - kPromotionKTiles / 2 * warpgroup_ - done, 1);
+    const bool promotes_any = k_tiles > range;
 #pragma unroll 1
     while (true) {
-      run_by_warpgroup(min(stretch, blocks), sums);
-      blocks -= stretch, stretch = kCarryBlocks;
-      if (blocks <= 0) break;
+      run_by_warpgroup(min(range, k_tiles), accumulators);
+      k_tiles -= range, range = kPromotionKTiles;
+      if (k_tiles <= 0) break;
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) carries[strip].take_from(sums[strip]);
+      for (int strip = 0; strip < kStrips; ++strip)
+        promotions[strip].take_from(accumulators[strip]);
     }
-    if (!carries_any) return;  // The branch also keeps the sums in their registers.
+    if (!promotes_any) return;  // The branch also keeps the accumulators in their registers.
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) carries[strip].return_to(sums[strip]);
-    pin_sums(sums);
+    for (int strip = 0; strip < kStrips; ++strip) promotions[strip].return_to(accumulators[strip]);
+    pin_accumulators(accumulators);
   }
 
   // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
-  SPRAT_DEVICE void run_by_warpgroup(int blocks, TileSums& sums) {
-    run_by_warpgroup<1>(blocks, sums, [] {});
+  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, TileAccumulators& accumulators) {
+    run_by_warpgroup<1>(k_tiles, accumulators, [] {});
   }
 
   template <int Unrolled>
-  SPRAT_DEVICE void run_by_warpgroup(int blocks, TileSums& sums, auto during_each_batch) {
+  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, TileAccumulators& accumulators,
+                                     auto during_each_batch) {
     int previous_stage = -1, stage = -1;
-    pin_sums(sums);
+    pin_accumulators(accumulators);
 #pragma unroll Unrolled
     do {
       Stage operands = first_stage_;
       Decoder decoders[kStrips];
       typename Decoder::LaneWords words[kStrips];
 #pragma unroll
-      for (int first = 0; first < kBlockInputs; first += kBatch * kStep) {
+      for (int first = 0; first < kTileK; first += kBatch * kStep) {
         const bool new_stage = first % kTile.stage_inputs() == 0;
         if (new_stage) {
           previous_stage = stage, stage = ring_.stage();
@@ -123,37 +127,39 @@ class Mainloop {
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
           const int input = first + index / kStrips * kStep;
-          multiply_add<Atom>(sums[index % kStrips], weights[index], operands.x_descriptor(input),
-                             input % kChunkInputs / kStep);
+          multiply_add<Atom>(accumulators[index % kStrips], weights[index],
+                             operands.x_descriptor(input), input % kChunkInputs / kStep);
         }
         commit_multiplies();
         wait_for_multiplies<1>();
         // Only now has the last batch of the previous stage stopped reading x.
-        if (new_stage && previous_stage >= 0) release(previous_stage);
+        // The fence is outside the condition: under a branch, it makes ptxas serialize the wgmmas.
+        if (new_stage) fence_async_proxy();
+        if (new_stage && previous_stage >= 0) ring_.emptied(previous_stage).arrive();
         if ((first + kBatch * kStep) % kTile.stage_inputs() == 0) ring_.advance();
         during_each_batch();
       }
-    } while (--blocks > 0);
+    } while (--k_tiles > 0);
     wait_for_multiplies<0>();
     release(stage);
-    pin_sums(sums);
+    pin_accumulators(accumulators);
   }
 
   // A wgmma takes about as long for 8 tokens as for 32, so the smallest tiles use mma.sync. A whole
   // stage fits in their registers, and goes back to the producer before it is multiplied.
-  SPRAT_DEVICE void run_by_warp(int blocks, TileSums& totals) {
+  SPRAT_DEVICE void run_by_warp(int k_tiles, TileAccumulators& totals) {
     using FewTokenDecoder = typename ForFewTokens<Decoder>::type;
     constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
     constexpr int kLoad = 4 / Atom::kXRegisters * kStep;  // The inputs of one ldmatrix.
 #pragma unroll 1
-    for (; blocks > 0; --blocks) {
+    for (; k_tiles > 0; --k_tiles) {
       const Stage operands = first_stage_.of_stage(ring_.stage());
       ring_.wait_until_filled();
-      FewTokenDecoder decoders[kBlockInputs / Span][kStrips];
-      typename Decoder::LaneWords words[kBlockInputs / kChunkInputs][kStrips];
-      uint32_t x[kBlockInputs / kLoad][kTokenFragments][4];
+      FewTokenDecoder decoders[kTileK / Span][kStrips];
+      typename Decoder::LaneWords words[kTileK / kChunkInputs][kStrips];
+      uint32_t x[kTileK / kLoad][kTokenFragments][4];
 #pragma unroll
-      for (int input = 0; input < kBlockInputs; input += kSmallestGroup) {
+      for (int input = 0; input < kTileK; input += kSmallestGroup) {
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) {
           if (input % Span == 0) operands.load_group(decoders[input / Span][strip], input, strip);
@@ -169,10 +175,10 @@ class Mainloop {
       release(ring_.stage());
       ring_.advance();
 #pragma unroll
-      for (int first = 0; first < kBlockInputs; first += Span) {
+      for (int first = 0; first < kTileK; first += Span) {
         const auto& group = decoders[first / Span];
-        TileSums unscaled = {};
-        TileSums& sums = FewTokenDecoder::kScalesSums ? unscaled : totals;
+        TileAccumulators unscaled = {};
+        TileAccumulators& accumulators = FewTokenDecoder::kScalesAccumulators ? unscaled : totals;
 #pragma unroll
         for (int index = 0; index < Span / kStep * kStrips; ++index) {
           const int input = first + index / kStrips * kStep, strip = index % kStrips;
@@ -181,12 +187,12 @@ class Mainloop {
                  weights);
 #pragma unroll
           for (int t = 0; t < kTokenFragments; ++t) {
-            warp_multiply_add<Atom>(sums[strip] + 4 * t, weights,
+            warp_multiply_add<Atom>(accumulators[strip] + 4 * t, weights,
                                     x[input / kLoad][t] + input % kLoad / kStep * Atom::kXRegisters,
                                     input % kChunkInputs / kStep);
           }
         }
-        if constexpr (FewTokenDecoder::kScalesSums) {
+        if constexpr (FewTokenDecoder::kScalesAccumulators) {
 #pragma unroll
           for (int strip = 0; strip < kStrips; ++strip) {
             group[strip].add_scaled(totals[strip], unscaled[strip]);
@@ -203,13 +209,16 @@ class Mainloop {
     return operands;
   }
 
-  SPRAT_DEVICE static void pin_sums(auto& sums) {
+  SPRAT_DEVICE static void pin_accumulators(auto& accumulators) {
 #pragma unroll
-    for (auto& of_strip : sums) pin(of_strip);
+    for (auto& of_strip : accumulators) pin(of_strip);
   }
 
   // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.
-  SPRAT_DEVICE void release(int stage) const { ring_.emptied(stage).arrive(); }
+  SPRAT_DEVICE void release(int stage) const {
+    fence_async_proxy();
+    ring_.emptied(stage).arrive();
+  }
 
   Ring ring_;
   const Stage first_stage_;

@@ -14,7 +14,7 @@ SPRAT_DEVICE int warp_channel(int warp, int strip) {
   return (warp / 4 * kTile.strips() + strip) * kStripChannels + warp % 4 * kFragmentChannels;
 }
 
-// Inputs are counted from the start of the block.
+// Inputs are counted from the start of the K tile.
 template <Tile kTile, int ScaleBytes>
 class Operands {
  public:

@@ -1,4 +1,4 @@
-// What the producer and the consumers of a thread block share: the ring of stages.
+// What the producer and the consumers of a CTA share: the ring of stages.
 #pragma once
 
 #include "cuda/sm90a/ptx.cuh"
@@ -19,9 +19,9 @@ struct Arguments {
 // The swizzle of x repeats every 1024 bytes.
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
-// The blocks of a pair take turns to copy x for both. The other's producer says when its own stage
+// Two CTAs take turns to multicast x to both. The other's producer says when its own stage
 // is free, by one more arrival on the copier's barrier.
-SPRAT_DEVICE bool copies_for_pair(int stage) { return stage % 2 == blockIdx.x % 2; }
+SPRAT_DEVICE bool issues_multicast(int stage) { return stage % 2 == blockIdx.x % 2; }
 
 // An offset in shared memory as an address that the assembler cannot see through. Otherwise it
 // works it out again on every turn of a loop, and the smallest tiles have no other warp to hide

@@ -1,8 +1,9 @@
 // The rule that picks a tile and a way to divide the work: the least estimate.
 #pragma once
 
+#include "cuda/common/planning.h"
 #include "cuda/sm90a/estimate.h"
-#include "cuda/sm90a/room.h"
+#include "cuda/sm90a/occupancy.h"
 
 namespace sprat::cuda::sm90a {
 
@@ -10,61 +11,70 @@ namespace sprat::cuda::sm90a {
 template <class Visit>
 void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit visit) {
   const Tile& tile = kTiles[number];
-  const int multiprocessors = machine.device.multiprocessors, blocks = gemm.layout.blocks;
+  const int multiprocessors = machine.device.multiprocessors, k_tiles = gemm.layout.k_tiles;
   const int64_t tiles = Plan{number, 1, 1}.grid(gemm).count();
-  const bool may_pair =
+  const bool may_multicast =
       tile.warpgroups > 1 && gemm.layout.panels % 2 == 0 && machine.usable_by_cluster_size[2];
   for (int resident = tile.least_resident; resident <= tile.most_resident; ++resident) {
-    for (int splits = 2; splits <= at_most(blocks, kMostSplits); ++splits) {
-      if (tiles * splits > multiprocessors * std::max(resident, 2)) break;
-      if (machine.usable_by_cluster_size[splits])
-        visit(Plan{number, splits, 1, resident, int(tiles)});
+    for (int split_k = 2; split_k <= at_most(k_tiles, kMostSplitK); ++split_k) {
+      if (tiles * split_k > multiprocessors * std::max(resident, 2)) break;
+      if (machine.usable_by_cluster_size[split_k])
+        visit(Plan{number, split_k, 1, resident, int(tiles)});
     }
-    for (int panels = 1; panels <= 1 + may_pair; ++panels) {
-      const int places = machine.usable_by_cluster_size[panels] / panels * resident;
-      if (tiles / panels > places && resident < tile.most_resident) continue;
-      visit(Plan{number, 1, panels, resident, int(at_most(tiles / panels, places))});
+    for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {
+      const int places = machine.usable_by_cluster_size[multicast] / multicast * resident;
+      if (tiles / multicast > places && resident < tile.most_resident) continue;
+      visit(Plan{number, 1, multicast, resident, int(at_most(tiles / multicast, places))});
     }
   }
 
-  // Shallower rings beat sharing, if they have room for all the tiles at once.
+  // Shallower rings beat stream-K, if they have room for all the tiles at once.
   if (tiles > multiprocessors * tile.least_resident &&
       tiles <= multiprocessors * tile.most_resident)
     return;
-  // Blocks that share tiles are at different places in K, so x must stay in L2. The limit on K
-  // keeps share_of within 32 bits.
-  if (int64_t{gemm.input_bytes()} * gemm.m * gemm.k > 24 << 20 || blocks > 4096) return;
-  for (int panels = 1; panels <= 1 + may_pair; ++panels) {
-    const int64_t work = tiles / panels;
-    const int crew = machine.usable_by_cluster_size[panels] / panels * tile.least_resident;
-    if (work % crew && 5 * work >= crew && work * blocks >= 2 * crew) {
-      visit(Plan{number, 1, panels, tile.least_resident, crew,
+  // Stream-K CTAs are at different places in K, so x must stay in L2. The limit on K
+  // keeps nth_range within 32 bits.
+  if (int64_t{gemm.input_bytes()} * gemm.m * gemm.k > 24 << 20 || k_tiles > 4096) return;
+  for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {
+    const int64_t work = tiles / multicast;
+    const int crew = machine.usable_by_cluster_size[multicast] / multicast * tile.least_resident;
+    if (work % crew && 5 * work >= crew && work * k_tiles >= 2 * crew) {
+      visit(Plan{number, 1, multicast, tile.least_resident, crew,
                  int(at_most(work, work % crew + crew))});
     }
   }
 }
 
-inline Plan choose_plan(const Gemm& gemm, const Machine& machine) {
-  Plan best{};
-  double best_time = INFINITY;
+// The plans that the estimate chooses among.
+inline std::vector<Plan> candidates(const Gemm& gemm, const Machine& machine) {
+  std::vector<Plan> plans;
   for (int number = 0; number < int(std::size(kTiles)); ++number) {
     // The smallest tiles are for a whole batch that small, not for slices of a larger one.
     if (kTiles[number].is_small() && kTiles[number].tokens < gemm.m) continue;
     for_each_plan(number, gemm, machine, [&](Plan plan) {
       plan.stages = stage_count(plan, gemm, machine.device);
-      const double time = plan.stages < 2 ? INFINITY : estimate(plan, gemm, machine);
-      if (time < best_time) best = plan, best_time = time;
+      if (plan.stages >= 2) plans.push_back(plan);
     });
     if (kTiles[number].tokens >= gemm.m) break;
   }
-  best = with_shorter_ring(best, gemm, machine.device);
-  best = without_room(best, gemm, machine);
-  return in_even_turns(best, gemm, machine.device);
+  return plans;
 }
 
-inline int64_t handover_bytes(const Plan& plan) {
+// A candidate as it is launched.
+inline Plan refined(Plan plan, const Gemm& gemm, const Machine& machine) {
+  plan = with_shorter_ring(plan, gemm, machine.device);
+  return in_even_waves(without_room(plan, gemm, machine), gemm, machine.device);
+}
+
+// `forced` is as in SpratProblem.
+inline Plan choose_plan(const Gemm& gemm, const Machine& machine, int forced) {
+  const auto time = [&](const Plan& plan) { return estimate(plan, gemm, machine); };
+  return refined(least_or_forced(candidates(gemm, machine), forced, time), gemm, machine);
+}
+
+inline int64_t fixup_bytes(const Plan& plan) {
   const Tile& tile = kTiles[plan.tile];
-  return plan.shared_tiles ? plan.blocks() * tile.consumer_warps() * tile.parcel_bytes() : 0;
+  return plan.stream_k_tiles ? plan.ctas() * tile.consumer_warps() * tile.partial_bytes() : 0;
 }
 
 }  // namespace sprat::cuda::sm90a

@@ -1,4 +1,4 @@
-// The one thread of a block that issues its copies.
+// The one thread of a CTA that issues its copies.
 #pragma once
 
 #include "cuda/sm90a/schedule.cuh"
@@ -8,7 +8,7 @@ namespace sprat::cuda::sm90a {
 template <Tile kTile, bool HasRecords>
 class Producer {
   // More would take bandwidth from the kernel that is still running.
-  static constexpr int kPrefetchBlocks = 4;
+  static constexpr int kPrefetchKTiles = 4;
 
  public:
   SPRAT_DEVICE explicit Producer(const Arguments& arguments)
@@ -16,16 +16,16 @@ class Producer {
 
   SPRAT_DEVICE void run() {
     Schedule schedule(arguments_);
-    Range blocks = aim_at(schedule.next());
+    Range k_tiles = aim_at(schedule.next());
     // Memory stays busy while the last kernel drains. Only a prefetch is safe this early: that
     // kernel may be writing these very weights, and L2 would still end up with what it wrote.
     prefetch_map(arguments_.x_map);
-    prefetch(blocks.begin, min(kPrefetchBlocks, blocks.end - blocks.begin));
-    wait_for_earlier_kernels();
+    prefetch(k_tiles.begin, min(kPrefetchKTiles, k_tiles.end - k_tiles.begin));
+    pdl_wait();
 
     const uint64_t policy = l2_policy(arguments_.grid.token_tiles == 1);
     while (true) {
-      for (int input = blocks.begin * kBlockInputs; input < blocks.end * kBlockInputs;
+      for (int input = k_tiles.begin * kTileK; input < k_tiles.end * kTileK;
            input += kTile.stage_inputs()) {
         ring_.wait_until_emptied();
         fill_stage(input, policy);
@@ -33,32 +33,31 @@ class Producer {
         ring_.advance();
       }
       if (!schedule.has_more()) break;
-      blocks = aim_at(schedule.next());
+      k_tiles = aim_at(schedule.next());
     }
-    let_next_kernel_start();
+    pdl_launch_dependents();
   }
 
  private:
   SPRAT_DEVICE Range aim_at(Segment segment) {
     const TileIndex tile = Schedule::place_of(arguments_, segment);
     first_token_ = tile.tokens * arguments_.tokens_taken;
-    codes_ = gemm_.packed + gemm_.layout.block_offset(tile.channels, 0);
+    codes_ = gemm_.packed + gemm_.layout.k_tile_offset(tile.channels, 0);
     records_ = gemm_.packed + gemm_.layout.record_offset(tile.channels, 0);
     if (gemm_.layout.channel_scale_bytes) {
       prefetch_to_l2(gemm_.channel_scales + tile.channels * kPanelChannels,
                      kPanelChannels * sizeof(float));
     }
-    return segment.blocks;
+    return segment.k_tiles;
   }
 
   SPRAT_DEVICE uint64_t codes_offset(uint32_t input) const {
     return uint64_t{input / kChunkInputs} * kTile.chunk.bytes();
   }
 
-  // Every stage gets the records of its whole block.
-  SPRAT_DEVICE uint64_t records_offset(uint32_t block) const {
-    return uint64_t{block * kBlockInputs >> gemm_.group_shift} *
-           uint32_t(gemm_.layout.record_bytes);
+  // Every stage gets the records of its whole K tile.
+  SPRAT_DEVICE uint64_t records_offset(uint32_t k_tile) const {
+    return uint64_t{k_tile * kTileK >> gemm_.group_shift} * uint32_t(gemm_.layout.record_bytes);
   }
 
   SPRAT_DEVICE void prefetch(int first, int count) const {
@@ -66,16 +65,16 @@ class Producer {
       const int record_bytes = records_offset(count - 1) + arguments_.shared.stage_record_bytes;
       prefetch_to_l2(records_ + records_offset(first), record_bytes);
     }
-    prefetch_to_l2(codes_ + codes_offset(first * kBlockInputs), count * kTile.chunk.block_bytes());
+    prefetch_to_l2(codes_ + codes_offset(first * kTileK), count * kTile.chunk.k_tile_bytes());
   }
 
   SPRAT_DEVICE void fill_stage(uint32_t input, uint64_t policy) const {
     const SharedLayout& shared = arguments_.shared;
     const Barrier filled = ring_.filled(ring_.stage());
     const uint32_t stage = ring_.base() + ring_.stage() * kTile.stage_bytes();
-    const bool paired = kTile.warpgroups > 1 && arguments_.plan.panels > 1;
-    const bool copies_x = !paired || copies_for_pair(ring_.stage());
-    if (!copies_x && !first_lap_) arrive_in_block(blockIdx.x % 2 ^ 1, ring_.emptied(ring_.stage()));
+    const bool multicasts = kTile.warpgroups > 1 && arguments_.plan.multicast > 1;
+    const bool copies_x = !multicasts || issues_multicast(ring_.stage());
+    if (!copies_x && !first_lap_) arrive_in_cta(blockIdx.x % 2 ^ 1, ring_.emptied(ring_.stage()));
 
     const int record_bytes = HasRecords ? shared.stage_record_bytes : 0;
     filled.arrive_expecting(arguments_.tokens_taken * kTile.boxes() * kBoxRowBytes +
@@ -84,13 +83,13 @@ class Producer {
                kTile.code_bytes(), filled, policy);
     if constexpr (HasRecords) {
       copy_bytes(ring_.base() + shared.records + ring_.stage() * record_bytes,
-                 records_ + records_offset(input / kBlockInputs), record_bytes, filled, policy);
+                 records_ + records_offset(input / kTileK), record_bytes, filled, policy);
     }
     if (!copies_x) return;
 #pragma unroll
     for (int box = 0; box < kTile.boxes(); ++box) {
       copy_box(stage + box * kTile.box_bytes(), arguments_.x_map,
-               input + box * kBoxRowBytes / kTile.input_bytes, first_token_, filled, paired);
+               input + box * kBoxRowBytes / kTile.input_bytes, first_token_, filled, multicasts);
     }
   }
 

@@ -41,6 +41,11 @@ SPRAT_DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// Orders this thread's loads and stores of shared memory before the copy engine's later writes.
+SPRAT_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // True in one lane of a warp, and known by the compiler to be so.
 SPRAT_DEVICE bool elect_one() {
   uint32_t elected;
@@ -68,14 +73,14 @@ SPRAT_DEVICE void copy_bytes(uint32_t to, const void* from, uint32_t bytes, Barr
       : "memory");
 }
 
-// What lies outside the tensor arrives as zeros. A copy to both blocks of a pair lands at the same
+// What lies outside the tensor arrives as zeros. A multicast to two CTAs lands at the same
 // address in each, and counts on each one's barrier.
 SPRAT_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int row, Barrier landed,
                            bool to_both) {
-#define SPRAT_COPY_BOX(options, blocks)                                                     \
+#define SPRAT_COPY_BOX(options, ctas)                                                       \
   asm volatile(                                                                             \
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" options \
-      " [%0], [%1, {%2, %3}], [%4]" blocks ";" ::"r"(to),                                   \
+      " [%0], [%1, {%2, %3}], [%4]" ctas ";" ::"r"(to),                                     \
       "l"(&map), "r"(column), "r"(row), "r"(landed.address)                                 \
       : "memory")
   if (to_both) {
@@ -99,7 +104,7 @@ SPRAT_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Waits for the threads of the block's first warps.
+// Waits for the threads of the CTA's first warps.
 template <int Warps>
 SPRAT_DEVICE void sync_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(32 * Warps) : "memory");
@@ -111,24 +116,23 @@ SPRAT_DEVICE void sync_cluster() {
                    : "memory");
 }
 
-SPRAT_DEVICE uint32_t in_block(uint32_t address, int rank) {
+SPRAT_DEVICE uint32_t in_cta(uint32_t address, int rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
-SPRAT_DEVICE void arrive_in_block(int rank, Barrier barrier) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier.address, rank))
+SPRAT_DEVICE void arrive_in_cta(int rank, Barrier barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_cta(barrier.address, rank))
                : "memory");
 }
 
-// Writes to the shared memory of block `rank` of the cluster, counting the bytes on its barrier.
+// Writes to the shared memory of CTA `rank` of the cluster, counting the bytes on its barrier.
 SPRAT_DEVICE void send(int rank, uint32_t to, uint4 values, Barrier landed) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
-      "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(to, rank)),
-      "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w),
-      "r"(in_block(landed.address, rank))
+      "[%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_cta(to, rank)),
+      "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w), "r"(in_cta(landed.address, rank))
       : "memory");
 }
 

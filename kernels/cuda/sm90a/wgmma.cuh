@@ -38,7 +38,7 @@ SPRAT_DEVICE void pin(Value (&registers)[Count]) {
 
 // The instruction names every accumulator, and only the preprocessor can spell such a list.
 // clang-format off
-#define SPRAT_4_AT(c, i) c(sums[i]), c(sums[i + 1]), c(sums[i + 2]), c(sums[i + 3])
+#define SPRAT_4_AT(c, i) c(accumulators[i]), c(accumulators[i + 1]), c(accumulators[i + 2]), c(accumulators[i + 3])
 #define SPRAT_8_AT(c, i) SPRAT_4_AT(c, i), SPRAT_4_AT(c, i + 4)
 #define SPRAT_16_AT(c, i) SPRAT_8_AT(c, i), SPRAT_8_AT(c, i + 8)
 #define SPRAT_SUMS_4(c) SPRAT_4_AT(c, 0)
@@ -87,10 +87,10 @@ SPRAT_DEVICE void pin(Value (&registers)[Count]) {
                   inputs ", " positions ", 1" options, sum);                                 \
   }
 
-// sums[64 x tokens] += a[64 x inputs] b[inputs x tokens], as step `step` of a chunk.
+// accumulators[64 x tokens] += a[64 x inputs] b[inputs x tokens], as step `step` of a chunk.
 #define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, ...)                                        \
   template <class Atom>                                                                      \
-  SPRAT_DEVICE void multiply_add(typename Atom::Sum (&sums)[count],                          \
+  SPRAT_DEVICE void multiply_add(typename Atom::Accumulator (&accumulators)[count],                          \
                                  const typename Atom::Operand& a, uint64_t b, int step) {    \
     constexpr int kA = Atom::kWeight, kB = Atom::kInput;                                     \
     if constexpr (kA == SPRAT_BF16) SPRAT_HALVES(".f32.bf16.bf16", tokens, count, __VA_ARGS__) \

@@ -53,5 +53,5 @@ def _source_command(backend: str, gpu: Architecture | None) -> str:
         if gpu and gpu.capability:
             settings.append("TORCH_CUDA_ARCH_LIST='all {}.{}'".format(*gpu.capability))
     pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", "--no-deps", "."]
-    cutlass = ", with CUTLASS 4.3 installed" if backend == "sm100a" else ""
+    cutlass = ", with CUTLASS 4.3.4 installed" if backend == "sm100a" else ""
     return f"{' '.join([*settings, shlex.join(pip)])}  # in a clone of sprat{cutlass}"

@@ -1,6 +1,7 @@
 """Narrow floats in small blocks that each have a one-byte scale: OCP MX, and NVFP4."""
 
 import math
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -49,8 +50,10 @@ class NvGrid(Grid):
         return narrow.decode(self.scales[SCALES], Element.E4M3)
 
 
-def round_to_mx(x: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
+def quantize_to_mx(x: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
     """The fp32 values that an MX layer multiplies by. A block that is not finite is all NaN."""
+    element = spec.scheme.variants[0].activation.element
+    spec = replace(spec, scheme=replace(spec.scheme, element=element))
     blocks = grouped(x.float(), spec)
     grid = MxGrid.fit(blocks, spec, blocks.new_empty(()))
     return ungrouped(grid.decode(grid.encode(blocks)), spec)

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS
-from sprat.formats.blocks import round_to_mx
+from sprat.formats.blocks import quantize_to_mx
+from sprat.formats.by_token import quantize_activations
 from sprat.formats.codes import unscaled_values
 from sprat.formats.spec import CHANNEL_SCALES
-from sprat.formats.tokens import round_tokens
 from sprat.formats.weight import QuantizedWeight
 
 # fp32 adds this many products of int8s exactly.
@@ -21,14 +21,14 @@ def reference_linear(
     activation: str | None = None,
     token_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The layer's output in fp32. With `token_scales`, x has been rounded already."""
-    rounded_to = weight.spec.scheme.input_element
-    if rounded_to and token_scales is None:
-        x, token_scales = round_tokens(x, rounded_to)
+    """The layer's output in fp32. With `token_scales`, x has been quantized already."""
+    quantized_to = weight.spec.scheme.input_element
+    if quantized_to and token_scales is None:
+        x, token_scales = quantize_activations(x, quantized_to)
     if weight.spec.scheme.has_mx_inputs:
-        x = round_to_mx(x, weight.spec)
+        x = quantize_to_mx(x, weight.spec)
     with torch.autocast(x.device.type, enabled=False):
-        multiply = _integer_sums if rounded_to.is_integral else F.linear
+        multiply = _integer_sums if quantized_to.is_integral else F.linear
         y = multiply(x.float(), unscaled_values(weight.spec, weight.tensors))
     if token_scales is not None:
         y *= token_scales

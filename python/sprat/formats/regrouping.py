@@ -4,12 +4,11 @@ import torch
 
 from sprat.formats.scheme import Scheme, UnsupportedError
 from sprat.formats.spec import WeightSpec
-from sprat.formats.table import FORMATS
 
 
 def fitting_group_size(scheme: Scheme, width: int) -> int:
     """The format's largest group of which `width` inputs are a whole number."""
-    sizes = [size for size in FORMATS[scheme.format].group_sizes if size]
+    sizes = [other.group_size for other in Scheme.every(scheme.format) if other.group_size]
     if width % min(sizes):
         raise UnsupportedError(
             f"groups of {width} do not fit {scheme.format}, whose groups are multiples of "

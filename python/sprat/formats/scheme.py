@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from sprat.formats.elements import Element, element_named
-from sprat.formats.table import FORMATS, format_named
+from sprat.formats.table import FORMATS, Variant
 
 GroupSize = int | Literal["auto"] | None
 
@@ -20,7 +19,7 @@ class UnsupportedError(ValueError):
 class Scheme:
     format: str
     element: Element
-    input_element: Element
+    input_element: Element  # If activations are quantized with a scale a token.
     group_size: int | None
     zero_point: bool
 
@@ -38,31 +37,30 @@ class Scheme:
 
         `preferred` is the default element, for a format that has it.
         """
-        row = format_named(format)
-        if element is None and preferred in row.elements:
+        elements, inputs, sizes, zero_points = _choices(format)
+        if element is None and preferred and preferred in elements:
             element = preferred.label
-        size = row.group_sizes[0] if group_size == "auto" else group_size
-        if size not in row.group_sizes or isinstance(size, float):
-            sizes = sorted(row.group_sizes, key=lambda size: size or float("inf"))
+        size = sizes[0] if group_size == "auto" else group_size
+        if size not in sizes or isinstance(size, float):
             raise ValueError(
-                f"group_size of {format} must be one of {sizes}, where None is one scale a "
-                f"channel; got {size!r}"
+                f"group_size of {format} must be one of "
+                f"{sorted(sizes, key=lambda size: size or float('inf'))}, where None is one scale "
+                f"a channel; got {size!r}"
             )
         if zero_point is None:
-            zero_point = row.zero_points[0]
+            zero_point = zero_points[0]
         if not isinstance(zero_point, bool):
             raise TypeError(f"zero_point must be True or False; got {zero_point!r}")
-        if zero_point not in row.zero_points:
+        if zero_point not in zero_points:
             raise ValueError(f"{format} has no zero points")
-        if input_element is not None and Element.NONE in row.input_elements:
-            how = (
-                "rounds inputs as it does weights" if row.mx_inputs else "does not round its inputs"
-            )
+        if input_element is not None and Element.NONE in inputs:
+            is_mx = Scheme.every(format)[0].has_mx_inputs
+            how = "rounds inputs as it does weights" if is_mx else "does not round its inputs"
             raise ValueError(f"{format} {how}, so it takes no input_element")
         return Scheme(
             format,
-            _chosen(element, row.elements, f"element of {format}"),
-            _chosen(input_element, row.input_elements, f"input_element of {format}"),
+            _chosen(element, elements, f"element of {format}"),
+            _chosen(input_element, inputs, f"input_element of {format}"),
             size,
             zero_point,
         )
@@ -70,21 +68,21 @@ class Scheme:
     @staticmethod
     def every(format: str) -> list[Scheme]:
         """Each combination of a format's options."""
-        row = format_named(format)
-        choices = (row.elements, row.input_elements, row.group_sizes, row.zero_points)
-        return [Scheme(format, *choice) for choice in itertools.product(*choices)]
+        if not isinstance(format, str) or format not in FORMATS:
+            raise ValueError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+        return [scheme for scheme in VARIANTS if scheme.format == format]
 
     def options(self) -> dict[str, Any]:
         """The arguments of `of` that give this scheme. An element with no choice is left out."""
-        row = FORMATS[self.format]
+        elements, inputs, *_ = _choices(self.format)
         options = {
             "format": self.format,
             "group_size": self.group_size,
             "zero_point": self.zero_point,
         }
-        if len(row.elements) > 1:
+        if len(elements) > 1:
             options["element"] = self.element.label
-        if len(row.input_elements) > 1:
+        if len(inputs) > 1:
             options["input_element"] = self.input_element.label
         return options
 
@@ -93,32 +91,63 @@ class Scheme:
         return f"{format[1]} with {', '.join(f'{name}={value}' for name, value in options)}"
 
     @property
+    def variants(self) -> list[Variant]:
+        """As formats.json declares them. They differ only in the type of their 16-bit scales."""
+        return VARIANTS[self]
+
+    @property
+    def group_scale(self) -> Element:
+        return self.variants[0].weight.group_scale.element
+
+    @property
     def is_sparse(self) -> bool:
-        return FORMATS[self.format].sparse
+        return self.variants[0].weight.sparse
 
     @property
     def block_scale(self) -> Element:
-        return FORMATS[self.format].block_scale
+        """The type of a float format's one-byte group scales."""
+        is_block = self.group_scale in (Element.E8M0, Element.E4M3)
+        return self.group_scale if is_block else Element.NONE
 
     @property
     def has_mx_inputs(self) -> bool:
-        return FORMATS[self.format].mx_inputs
+        return self.variants[0].activation.group_scale.element == Element.E8M0
 
     @property
     def has_channel_scales(self) -> bool:
-        return not (
-            self.has_float_groups or self.block_scale == Element.E8M0 or self.element.bits == 16
-        )
+        return bool(self.variants[0].weight.row_scale.element)
 
     @property
     def has_float_groups(self) -> bool:
         """Whether groups have 16-bit scales."""
-        return self.element.is_integral and self.input_element == Element.NONE
+        return self.group_scale in (Element.FP16, Element.BF16)
 
     @property
     def is_two_level(self) -> bool:
         """Whether groups have small integer scales, under their channel's."""
-        return self.group_size is not None and self.input_element.is_integral
+        return self.group_scale == Element.INT8
+
+
+def _variants_by_scheme() -> dict[Scheme, list[Variant]]:
+    found: dict[Scheme, list[Variant]] = {}
+    for name, variants in FORMATS.items():
+        for variant in variants:
+            weight, activation, _ = variant
+            by_token = activation.element if activation.row_scale.element else Element.NONE
+            size = weight.group_scale.group_k or None
+            scheme = Scheme(name, weight.element, by_token, size, weight.zero_point)
+            found.setdefault(scheme, []).append(variant)
+    return found
+
+
+VARIANTS = _variants_by_scheme()
+
+
+def _choices(format: str) -> list[tuple[Any, ...]]:
+    """Of each option, in the order of Scheme's fields."""
+    options = ("element", "input_element", "group_size", "zero_point")
+    schemes = Scheme.every(format)
+    return [tuple(dict.fromkeys(getattr(s, option) for s in schemes)) for option in options]
 
 
 def _chosen(label: str | None, choices: tuple[Element, ...], option: str) -> Element:

@@ -18,7 +18,7 @@ def input_run_spec(whole: WeightSpec, start: int, length: int) -> WeightSpec:
     scheme = whole.scheme
     if length == whole.in_features:
         return whole
-    # By the length too, so that all of a layer's equal shares are alike.
+    # By the length too, so that all of a layer's equal shards are alike.
     step = math.gcd(start, length)
     if scheme.is_sparse and step % 4:
         raise UnsupportedError(f"runs of {step} inputs would cut a 2:4 weight's groups of four")

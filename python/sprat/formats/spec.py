@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, SCALE_DTYPES, Element
-from sprat.formats.scheme import Scheme
-from sprat.formats.table import FORMATS
+from sprat.formats.scheme import VARIANTS, Scheme
 
 # The keys in a state dict. The codes take the name `weight` so that a loader that knows nothing of
 # sprat stops at their shape, where it would only warn of an unknown name.
@@ -49,13 +49,10 @@ class WeightSpec:
             raise ValueError(
                 f"{scheme.format} sums in 32 bits, so it takes fewer than 2^17 inputs; got {k}"
             )
-        if scheme.block_scale:
-            return WeightSpec(scheme, n, k, torch.uint8)
-        if not scheme.has_float_groups:
-            return WeightSpec(scheme, n, k, torch.int8 if scheme.is_two_level else None)
-        if float_scales not in SCALE_DTYPES:
+        dtypes = [_SCALE_DTYPES[variant.weight.group_scale.element] for variant in scheme.variants]
+        if len(dtypes) > 1 and float_scales not in dtypes:
             raise ValueError(f"{SCALES} must be float16 or bfloat16; got {float_scales}")
-        return WeightSpec(scheme, n, k, float_scales)
+        return WeightSpec(scheme, n, k, float_scales if len(dtypes) > 1 else dtypes[0])
 
     @staticmethod
     def for_float(weight: torch.Tensor, format: str, options: dict[str, Any]) -> WeightSpec:
@@ -99,36 +96,39 @@ class WeightSpec:
             parts[POSITIONS] = Part((n, -(-self.in_features // 8)), torch.uint8)
         return parts
 
-    def empty_parts(self, device: torch.device) -> dict[str, torch.Tensor]:
-        parts = self.parts().items()
-        return {name: torch.empty(p.shape, dtype=p.dtype, device=device) for name, p in parts}
+    def empty_parts(
+        self, device: torch.device, experts: int | None = None
+    ) -> dict[str, torch.Tensor]:
+        leading = [experts] if experts else []
+        return {
+            name: torch.empty(*leading, *part.shape, dtype=part.dtype, device=device)
+            for name, part in self.parts().items()
+        }
 
-    def fields(self) -> tuple[int, ...]:
-        """The fields of SpratWeight in kernels/abi/sprat.h, which is how operators take a spec."""
-        scheme = self.scheme
-        kind = (scheme.element, scheme.input_element, scheme.is_sparse)
-        scale_element = scheme.block_scale or _SCALE_ELEMENTS[self.scale_dtype]
-        grouping = (scale_element, scheme.group_size or 0, scheme.zero_point, scheme.has_mx_inputs)
-        return tuple(map(int, (self.out_features, self.in_features, *kind, *grouping)))
+    def fields(self, experts: int = 1) -> tuple[int, ...]:
+        """SpratWeight of kernels/abi/sprat.h in 64-bit words, which is how operators take it."""
+        format_words = _WORDS[self.scheme, self.scale_dtype]
+        return experts, self.out_features, self.in_features, *format_words
 
     @staticmethod
     def from_fields(fields: Sequence[int]) -> WeightSpec:
-        n, k, element, input_element, sparse, scale_element, group_size, zero_point, mx_inputs = (
-            fields
-        )
-        (name,) = (
-            row.name
-            for row in FORMATS.values()
-            if element in row.elements
-            and input_element in row.input_elements
-            and (sparse, mx_inputs) == (row.sparse, row.mx_inputs)
-            and row.block_scale
-            == (Element.NONE if scale_element in _SCALE_ELEMENTS.values() else scale_element)
-        )
-        scheme = Scheme(
-            name, Element(element), Element(input_element), group_size or None, bool(zero_point)
-        )
-        return WeightSpec.of(scheme, n, k, FLOAT_DTYPES.get(Element(scale_element), torch.bfloat16))
+        _, n, k, *format_words = fields
+        scheme, scale_dtype = _FORMAT_OF_WORDS[tuple(format_words)]
+        return WeightSpec(scheme, n, k, scale_dtype)
 
 
-_SCALE_ELEMENTS = {None: Element.NONE, torch.int8: Element.INT8} | FLOAT_ELEMENTS
+_SCALE_DTYPES: dict[Element, torch.dtype | None] = {
+    Element.NONE: None,
+    Element.INT8: torch.int8,
+    Element.E8M0: torch.uint8,
+    Element.E4M3: torch.uint8,
+    **FLOAT_DTYPES,
+}
+_WORDS = {
+    (scheme, _SCALE_DTYPES[weight.group_scale.element]): struct.unpack(
+        "5q", struct.pack("18h4x", *weight.integers(), *activation.integers())
+    )
+    for scheme, variants in VARIANTS.items()
+    for weight, activation, _ in variants
+}
+_FORMAT_OF_WORDS = {words: key for key, words in _WORDS.items()}

@@ -1,57 +1,56 @@
-"""The formats, one row each."""
+"""Reads formats.json, the one list of formats. The native build reads it too.
 
-from dataclasses import dataclass
+A row stands for every combination of its choices, which are words with the default first. Rows
+with one name make one format.
+"""
 
-from sprat.formats.elements import FP8, Element
+import itertools
+import json
+from pathlib import Path
+from typing import NamedTuple
 
-
-@dataclass(frozen=True)
-class Format:
-    """What a format may be made of. The first of each choice is the default."""
-
-    name: str
-    elements: tuple[Element, ...]
-    input_elements: tuple[Element, ...] = (Element.NONE,)
-    group_sizes: tuple[int | None, ...] = (None,)  # None is one scale a channel.
-    zero_points: tuple[bool, ...] = (False,)
-    sparse: bool = False
-    block_scale: Element = Element.NONE  # The type of a float format's one-byte group scales.
-    mx_inputs: bool = False  # Whether inputs are rounded as the weights are.
+from sprat.formats.elements import Element
+from sprat.formats.quant import Quant, Scale
 
 
-_INT4, _INT8, _E4M3, _E2M1 = (Element.INT4,), (Element.INT8,), (Element.E4M3,), (Element.E2M1,)
-_GROUPS = (128, 32, 64, 256, None)
+class Variant(NamedTuple):
+    """A format with every choice made."""
 
-FORMATS = {
-    row.name: row
-    for row in [
-        Format("w4a16", _INT4, group_sizes=_GROUPS, zero_points=(True, False)),
-        Format("w8a16", _INT8, group_sizes=_GROUPS, zero_points=(False, True)),
-        Format("fp6", (Element.E3M2, Element.E2M3, Element.E2M2, Element.E3M1)),
-        Format("w4a8", _INT4, _INT8, group_sizes=_GROUPS),
-        Format("w4a4", _INT4, _INT4),
-        Format("w8a8", _INT8, _INT8),
-        Format("fp8", FP8, FP8),
-        Format("w4a16-2:4", _INT4, group_sizes=_GROUPS, zero_points=(True, False), sparse=True),
-        Format("w8a16-2:4", _INT8, group_sizes=_GROUPS, zero_points=(False, True), sparse=True),
-        Format("w16a16-2:4", (Element.BF16, Element.FP16), sparse=True),
-        Format("w8a8-2:4", _INT8, _INT8, sparse=True),
-        Format("fp8-2:4", FP8, FP8, sparse=True),
-        Format("mxfp8", _E4M3, group_sizes=(32,), block_scale=Element.E8M0, mx_inputs=True),
-        Format("mxfp4", _E2M1, group_sizes=(32,), block_scale=Element.E8M0, mx_inputs=True),
-        Format("mxfp8a16", _E4M3, group_sizes=(32,), block_scale=Element.E8M0),
-        Format("mxfp4a16", _E2M1, group_sizes=(32,), block_scale=Element.E8M0),
-        Format("nvfp4a16", _E2M1, group_sizes=(16,), block_scale=Element.E4M3),
+    weight: Quant
+    activation: Quant
+    backends: tuple[str, ...]
+
+
+def _quants(choices: dict[str, str]) -> list[Quant]:
+    def elements(key: str) -> list[Element]:
+        return [Element[word.upper()] for word in choices.get(key, "none").split()]
+
+    def numbers(key: str) -> list[int]:
+        return [*map(int, choices.get(key, "0").split())]
+
+    return [
+        Quant(element, bool(zero_point), bool(sparse), Scale(group, 1, group_k), Scale(row))
+        for element in elements("element")
+        for group_k in numbers("group_k")
+        for zero_point in numbers("zero_point")
+        for sparse in numbers("sparse")
+        for group in elements("group_scale")
+        for row in elements("row_scale")
     ]
-}
+
+
+def _read() -> dict[str, list[Variant]]:
+    variants: dict[str, list[Variant]] = {}
+    for row in json.loads(Path(__file__).with_name("formats.json").read_bytes()):
+        operands = itertools.product(_quants(row["weight"]), _quants(row.get("activation", {})))
+        backends = tuple(row["backends"].split())
+        variants.setdefault(row["name"], []).extend(Variant(*pair, backends) for pair in operands)
+    return variants
+
+
+FORMATS = _read()
 
 
 def formats() -> list[str]:
     """The names of the formats that `quantize` takes."""
     return list(FORMATS)
-
-
-def format_named(name: str) -> Format:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
-    return FORMATS[name]

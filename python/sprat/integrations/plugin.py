@@ -15,7 +15,7 @@ from sprat.checkpoints.schemes.manifest import METHOD
 from sprat.integrations.config import SpratConfig
 from sprat.integrations.quantizer import SpratQuantizer
 from sprat.integrations.save import earlier_save, write
-from sprat.nn import shares
+from sprat.nn import shards
 from sprat.nn.linear import Linear
 
 _Model, _get_hf_quantizer = modeling_utils.PreTrainedModel, modeling_utils.get_hf_quantizer
@@ -36,7 +36,7 @@ def get_hf_quantizer(config: Any, request: Any, *args: Any, **kwargs: Any) -> An
 def save_pretrained(
     self: Any, save_directory: Any, is_main_process: bool = True, *args: Any, **how: Any
 ) -> Any:
-    shares.refuse_saving(self)
+    shards.refuse_saving(self)
     has_adapter = getattr(self, "_hf_peft_config_loaded", False)  # Then only that is saved.
     if has_adapter or not any(isinstance(module, Linear) for module in self.modules()):
         if isinstance(getattr(self.config, "quantization_config", None), SpratConfig):

@@ -34,7 +34,7 @@ class _Source(NamedTuple):
 
 
 class Reading(WeightConverter):  # type: ignore[misc]
-    """One of transformers' converters. It leaves each layer a stand-in for its weight."""
+    """One of transformers' converters. It leaves each layer a placeholder for its weight."""
 
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         super().__init__("sprat", "sprat", [self])

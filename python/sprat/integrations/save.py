@@ -15,7 +15,7 @@ from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, u
 from sprat.checkpoints.publishing import publishing
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY, is_manifest, manifest_of
 from sprat.formats.spec import ELEMENT, INPUT_ORDER
-from sprat.nn import choice, shares, swap
+from sprat.nn import choice, shards, swap
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
 from sprat.nn.scaled_activation import ScaledActivation
@@ -32,7 +32,7 @@ def save(model: Any, folder: str | os.PathLike[str], *, max_shard_size: Any = SH
     """
     if not choice.is_transformers_model(model):
         raise TypeError(f"a {type(model).__name__} is no transformers model; save state_dict()")
-    shares.refuse_saving(model)
+    shards.refuse_saving(model)
     with publishing(Path(folder), earlier_save) as staging:
         write(model, staging, max_shard_size=max_shard_size)
 

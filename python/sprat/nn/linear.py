@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from sprat.formats.activations import ACTIVATIONS, activation_number
-from sprat.formats.elements import FLOAT_ELEMENTS
+from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
 from sprat.formats.scheme import GroupSize
 from sprat.formats.spec import ELEMENT, INPUT_ORDER, KEYS, POSITIONS
 from sprat.formats.weight import QuantizedWeight
@@ -116,7 +116,7 @@ class Linear(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The [out_features, in_features] weight, by default in the layer's dtype."""
-        weight: torch.Tensor = operators.dequantize(
+        weight: torch.Tensor = operators.routed_dequantize(
             self._packed, self._home, self._fields, dtype or self._dtype
         )
         order = self._input_order
@@ -153,7 +153,7 @@ class Linear(nn.Module):
         token_scales: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
-        """With `token_scales`, x is rounded already, and the result is of `dtype`."""
+        """With `token_scales`, x is quantized already, and the result is of `dtype`."""
         packed, forced = self._buffers["_packed"], forcing.backend
         order = self._buffers[INPUT_ORDER]
         if order is not None and x.shape[-1:] == order.shape:  # The operator refuses other shapes.
@@ -226,7 +226,7 @@ class Linear(nn.Module):
 
         with torch.inference_mode(False):  # Or no write to these tensors would be counted.
             tensors = unpack(self._packed, self._spec, self._home).tensors
-            if self._spec.scale_dtype is None:  # Nothing else tells E3M2 from E2M3.
+            if self._spec.scale_dtype not in SCALE_DTYPES:  # Nothing else tells E3M2 from E2M3.
                 label = self._spec.scheme.element.label.encode()
                 tensors[ELEMENT] = torch.tensor(list(label), dtype=torch.uint8, device="cpu")
             for name, tensor in tensors.items():

@@ -1,4 +1,4 @@
-"""Which of a model's layers are split which way, and into how many shares they can be."""
+"""Which of a model's layers are split which way, and into how many shards they can be."""
 
 import inspect
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from sprat.formats.slicing import input_run_spec
 from sprat.nn.choice import matches
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
-from sprat.nn.shares import Share
+from sprat.nn.shards import Shard
 from sprat.nn.swap import attachments
 
 COLUMN, ROW = "column", "row"
@@ -26,7 +26,7 @@ class Split(NamedTuple):
 
 
 def splits_of(model: nn.Module, plan: Mapping[str, str] | None) -> dict[str, Split]:
-    if any(isinstance(module, Share) for module in model.modules()):
+    if any(isinstance(module, Shard) for module in model.modules()):
         raise ValueError("the model is sharded already")
     splits = _llama_splits(model) if plan is None else _planned_splits(model, plan)
     for name in splits:
@@ -69,7 +69,7 @@ def _llama_splits(model: nn.Module) -> dict[str, Split]:
                 continue
             head = getattr(module, "head_dim", 1) if ways is _LLAMA_ATTENTION else 1
             for name, parameter in module.named_parameters():
-                # A norm within each head is the same in every share.
+                # A norm within each head is the same in every shard.
                 if name.partition(".")[0] not in ways and parameter.numel() != head:
                     raise ValueError(f"the Llama plan cannot split {prefix}.{name}; give a plan")
             if fixed := _fixed_sizes(module):

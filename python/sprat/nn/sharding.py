@@ -10,13 +10,13 @@ from sprat.formats.spec import INPUT_ORDER
 from sprat.nn.float_layers import float_weight
 from sprat.nn.linear import Linear
 from sprat.nn.plans import ROW, check_degree, splits_of
-from sprat.nn.shares import ColumnShare, RowShare, Share
+from sprat.nn.shards import ColumnShard, RowShard, Shard
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Model:
-    """Keeps this process's share of each planned layer, and moves the model to its device.
+    """Keeps this process's shard of each planned layer, and moves the model to its device.
 
     Every process of `mesh`, a one-dimensional `DeviceMesh`, calls this on the same model. `plan`
     maps names, as in `quantize`'s `skip`, to "column" or "row"; the first that matches counts. A
@@ -34,12 +34,12 @@ def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Mod
     device = torch.empty(0, device=mesh.device_type).device
     for name, split in splits.items():
         layer = model.get_submodule(name)
-        share = _row_share if split.way == ROW else _column_share
-        model.set_submodule(name, share(layer, mesh.get_group(), device).train(layer.training))
+        make = _row_shard if split.way == ROW else _column_shard
+        model.set_submodule(name, make(layer, mesh.get_group(), device).train(layer.training))
     return model.to(device)
 
 
-def _column_share(layer: Any, group: Any, device: torch.device) -> Share:
+def _column_shard(layer: Any, group: Any, device: torch.device) -> Shard:
     index, count = group.rank(), group.size()
     local: nn.Module
     if isinstance(layer, Linear):
@@ -47,24 +47,24 @@ def _column_share(layer: Any, group: Any, device: torch.device) -> Share:
         weight = layer.quantized_weight().narrow(0, index * length, length)
         local = Linear(weight.to(device), None, layer._dtype, layer._activation)
     else:
-        local = _float_share(layer, 0, index, count)
+        local = _float_shard(layer, 0, index, count)
     if layer.bias is not None:
         local.bias = _part_of(layer.bias, 0, index, count)
-    return ColumnShare(local, group)
+    return ColumnShard(local, group)
 
 
-def _row_share(layer: Any, group: Any, device: torch.device) -> Share:
+def _row_shard(layer: Any, group: Any, device: torch.device) -> Shard:
     index, count = group.rank(), group.size()
     if not isinstance(layer, Linear):
-        return RowShare(_float_share(layer, 1, index, count), group, layer.bias)
+        return RowShard(_float_shard(layer, 1, index, count), group, layer.bias)
     weight, length = layer.quantized_weight(), layer.in_features // count
     order = weight.tensors.pop(INPUT_ORDER, None)
     local = Linear(weight.narrow(1, index * length, length).to(device), None, layer._dtype)
     picks = None if order is None else order.chunk(count)[index].clone()
-    return RowShare(local, group, layer.bias, layer._activation, picks)
+    return RowShard(local, group, layer.bias, layer._activation, picks)
 
 
-def _float_share(layer: nn.Module, dim: int, index: int, count: int) -> nn.Linear:
+def _float_shard(layer: nn.Module, dim: int, index: int, count: int) -> nn.Linear:
     weight = _part_of(float_weight(layer), dim, index, count)
     local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     local.weight = weight

@@ -2,7 +2,7 @@
 
 from sprat.formats.tinygemm import dequantize_tinygemm, unpack_tinygemm
 from sprat.ops.compression import compress_2_4, decompress_2_4
-from sprat.ops.rounded import QuantizedActivations, linear, quantize_activations
+from sprat.ops.quantized import QuantizedActivations, linear, quantize_activations
 from sprat.ops.sparse import SparseActivations, sparse_linear, sparsify_activations
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Activations that are pruned to 2:4, against a dense FP8 weight."""
+"""Activations that are sparsified to 2:4, against a dense FP8 weight."""
 
 import math
 from typing import Literal
@@ -43,7 +43,7 @@ def sparsify_activations(
         raise ValueError(f"by must be 'magnitude' or 'value'; got {by!r}")
     check_activations(x)
     tokens, forced = x.detach().reshape(-1, x.shape[-1]), forcing.backend
-    packed = sparse_activations.prune(tokens, _FP8[element], by == "magnitude", relu2, forced)
+    packed = sparse_activations.sparsify(tokens, _FP8[element], by == "magnitude", relu2, forced)
     return SparseActivations(x, packed, _FP8[element], forced)
 
 

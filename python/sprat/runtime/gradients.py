@@ -6,7 +6,7 @@ import torch
 
 from sprat.formats.activations import ACTIVATIONS, activation_number, through_activation
 from sprat.runtime import native
-from sprat.runtime.operators import dequantize, routed_linear
+from sprat.runtime.operators import routed_dequantize, routed_linear
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
@@ -23,7 +23,7 @@ def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grad = through_activation(activation, routed_linear(x, ctx.packed, bias, *settings), grad)
     for_x, _, for_bias = ctx.needs_input_grad[:3]
     return (
-        grad @ dequantize(ctx.packed, ctx.home, ctx.fields, grad.dtype) if for_x else None,
+        grad @ routed_dequantize(ctx.packed, ctx.home, ctx.fields, grad.dtype) if for_x else None,
         None,
         grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
         *[None] * 6,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sprat.formats.activations import activation_number
-from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES, dtype_name
+from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES, Element, dtype_name
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
@@ -62,6 +62,9 @@ class Trial:
         torch.ops.sprat.unpack(packed, unpacked, backend, fields)
         if not all(map(torch.equal, parts, unpacked)):
             return "lost part of the weight in packing"
+        values = native.call(torch.ops.sprat.dequantize, packed, backend, fields, int(Element.FP32))
+        if not torch.equal(values[0].cpu(), stored.dequantize()):
+            return "dequantized the weight wrongly"
         bias = torch.linspace(-4, 4, self.channels).to(x.dtype)
         expected = reference_linear(x, stored, bias, self.activation)
         terms = (x.float().square() @ stored.dequantize().square().T).sqrt() + bias.abs()

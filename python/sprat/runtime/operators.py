@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.by_token import quantize_activations
 from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
-from sprat.formats.tokens import round_tokens
 from sprat.runtime import native, shapes
 from sprat.runtime.backends import REFERENCE, load_backend
-from sprat.runtime.packing import pack, unpack
+from sprat.runtime.packing import dequantize, pack, unpack
 from sprat.runtime.selection import chosen_backend, refusals_on_device, same_layout
 
 _warned: set[str] = set()
-# A back end that takes this weight can round activations.
-_ROUNDING_SPEC = WeightSpec.of(Scheme.of("w8a8"), 1, 1)
+# A back end that takes this weight can quantize activations.
+_QUANTIZING_SPEC = WeightSpec.of(Scheme.of("w8a8"), 1, 1)
 
 
 def _routed_linear(
@@ -55,13 +55,13 @@ def _routed_linear(
     return result
 
 
-def _routed_round_tokens(
+def _routed_quantize_activations(
     x: torch.Tensor, forced: str, element: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    backend = backend_for(_ROUNDING_SPEC, x.device, x.dtype, forced)
+    backend = backend_for(_QUANTIZING_SPEC, x.device, x.dtype, forced)
     if backend == REFERENCE:
-        return round_tokens(x, Element(element))
-    values, scales = native.call(torch.ops.sprat.round_tokens.default, x, backend, element)
+        return quantize_activations(x, Element(element))
+    values, scales = native.call(torch.ops.sprat.quantize_activations.default, x, backend, element)
     return values, scales
 
 
@@ -102,11 +102,11 @@ def _report_fallback(cause: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def _dequantize(
+def _routed_dequantize(
     packed: torch.Tensor, home: str, fields: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
     _require(home)
-    return unpack(packed, WeightSpec.from_fields(fields), home).dequantize(dtype)
+    return dequantize(packed, WeightSpec.from_fields(fields), home, dtype)
 
 
 def define(name: str, schema: str, function: Callable[..., Any], output: Callable[..., Any]) -> Any:
@@ -124,15 +124,15 @@ routed_linear = define(
     _routed_linear,
     shapes.linear_output,
 )
-routed_round_tokens = define(
-    "routed_round_tokens",
+routed_quantize_activations = define(
+    "routed_quantize_activations",
     "(Tensor x, str forced, int element) -> (Tensor, Tensor)",
-    _routed_round_tokens,
-    shapes.rounded_output,
+    _routed_quantize_activations,
+    shapes.quantized_output,
 )
-dequantize = define(
-    "dequantize",
+routed_dequantize = define(
+    "routed_dequantize",
     "(Tensor packed, str home, int[] spec, ScalarType dtype) -> Tensor",
-    _dequantize,
+    _routed_dequantize,
     shapes.dequantized_output,
 )

@@ -2,6 +2,7 @@
 
 import torch
 
+from sprat.formats.elements import FLOAT_ELEMENTS, Element
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 from sprat.runtime import native
@@ -19,17 +20,35 @@ def pack(weight: QuantizedWeight, backend: str) -> torch.Tensor:
     parts = [weight.tensors[name].contiguous() for name in weight.spec.parts()]
     if backend == REFERENCE:
         return torch.cat([part.flatten().view(torch.uint8) for part in parts])
-    packed: torch.Tensor = native.call(torch.ops.sprat.pack, parts, backend, weight.spec.fields())
+    fields = weight.spec.fields(weight.experts or 1)
+    packed: torch.Tensor = native.call(torch.ops.sprat.pack, parts, backend, fields)
     return packed
 
 
-def unpack(packed: torch.Tensor, spec: WeightSpec, backend: str) -> QuantizedWeight:
+def unpack(
+    packed: torch.Tensor, spec: WeightSpec, backend: str, experts: int | None = None
+) -> QuantizedWeight:
     """The result shares no memory with `packed`."""
-    tensors = spec.empty_parts(packed.device)
+    tensors = spec.empty_parts(packed.device, experts)
     if backend == REFERENCE:
         parts = [tensors[name].flatten().view(torch.uint8) for name in tensors]
         for part, source in zip(parts, packed.split([p.numel() for p in parts]), strict=True):
             part.copy_(source)
     else:
-        torch.ops.sprat.unpack(packed, list(tensors.values()), backend, spec.fields())
-    return QuantizedWeight(spec, tensors)
+        torch.ops.sprat.unpack(packed, list(tensors.values()), backend, spec.fields(experts or 1))
+    return QuantizedWeight(spec, tensors, experts)
+
+
+def dequantize(
+    packed: torch.Tensor,
+    spec: WeightSpec,
+    backend: str,
+    dtype: torch.dtype,
+    experts: int | None = None,
+) -> torch.Tensor:
+    """The bits of `unpack(...).dequantize(dtype)`, with no temporary."""
+    if backend == REFERENCE:
+        return unpack(packed, spec, backend, experts).dequantize(dtype)
+    fields, element = spec.fields(experts or 1), int(FLOAT_ELEMENTS.get(dtype, Element.FP32))
+    values: torch.Tensor = native.call(torch.ops.sprat.dequantize, packed, backend, fields, element)
+    return (values if experts else values[0]).to(dtype)

@@ -27,10 +27,10 @@ def linear_output(
 ) -> torch.Tensor:
     check_devices(x, packed, bias, token_scales)  # One meta tensor is enough to bring a call here.
     dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
-    return x.new_empty((*x.shape[:-1], spec[0]), dtype=dtype)
+    return x.new_empty((*x.shape[:-1], spec[1]), dtype=dtype)
 
 
-def rounded_output(
+def quantized_output(
     x: torch.Tensor, backend: str, element: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values = x.new_empty(x.shape, dtype=TOKEN_DTYPES[Element(element)])
@@ -40,4 +40,4 @@ def rounded_output(
 def dequantized_output(
     packed: torch.Tensor, home: str, spec: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    return packed.new_empty(spec[:2], dtype=dtype)
+    return packed.new_empty(spec[1:3], dtype=dtype)

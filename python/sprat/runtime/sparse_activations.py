@@ -1,4 +1,4 @@
-"""Operators for activations that are pruned to 2:4.
+"""Operators for activations that are sparsified to 2:4.
 
 Only a kernel's weight can be sparse. So the activations are packed as an `fp8-2:4` weight with a
 channel for each token, the dense weight takes the input's place, and the product is transposed.
@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.by_token import sparsify_activations
 from sprat.formats.elements import FLOAT_ELEMENTS, FP8, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
-from sprat.formats.tokens import prune_tokens
-from sprat.runtime import native
+from sprat.runtime import native, packing
 from sprat.runtime.backends import REFERENCE
 from sprat.runtime.operators import backend_for, define
 from sprat.runtime.packing import pack, packed_bytes, unpack
@@ -36,15 +36,17 @@ def _room(m: int, k: int) -> int:
     return (m + 127) // 128 * 128 * ((k + 127) // 128 * 80 + 4)
 
 
-def _prune(
+def _sparsify(
     x: torch.Tensor, element: int, by_magnitude: bool, relu2: bool, forced: str
 ) -> torch.Tensor:
     (m, k), backend = x.shape, _backend(x.device, x.dtype, forced)
     if backend == REFERENCE:
-        packed = pack(prune_tokens(x, _spec(m, k, element, element), by_magnitude, relu2), backend)
+        packed = pack(
+            sparsify_activations(x, _spec(m, k, element, element), by_magnitude, relu2), backend
+        )
     else:
         packed = native.call(
-            torch.ops.sprat.prune_tokens.default, x, backend, element, by_magnitude, relu2
+            torch.ops.sprat.sparsify_activations.default, x, backend, element, by_magnitude, relu2
         )
     spare = _room(m, k) - len(packed)
     return F.pad(packed, (0, spare)) if spare else packed
@@ -86,17 +88,17 @@ def dequantize(
     if m == 0:
         return packed.new_empty((0, k), dtype=torch.float32)
     spec, backend = _spec(m, k, element, element), _backend(packed.device, dtype, forced)
-    return unpack(packed[: packed_bytes(spec, backend)], spec, backend).dequantize()
+    return packing.dequantize(packed[: packed_bytes(spec, backend)], spec, backend, torch.float32)
 
 
-prune = define(
-    "prune_activations",
+sparsify = define(
+    "routed_sparsify_activations",
     "(Tensor x, int element, bool by_magnitude, bool relu2, str forced) -> Tensor",
-    _prune,
+    _sparsify,
     lambda x, *_: x.new_empty(_room(*x.shape), dtype=torch.uint8),
 )
 multiply = define(
-    "pruned_linear",
+    "sparse_linear",
     "(Tensor packed, SymInt m, int element, ScalarType dtype, str forced, Tensor weight, "
     "Tensor weight_scales, Tensor? bias, int activation) -> Tensor",
     _multiply,

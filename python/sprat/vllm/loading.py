@@ -99,7 +99,7 @@ class Loading:
             if (receiver := receivers.get(getattr(tied, "weight", None))) and not receiver.is_head:  # type: ignore[arg-type]
                 owner.lm_head = head = copy.copy(tied)
                 head._parameters, head._modules = dict(head._parameters), dict(head._modules)
-                head.__class__, head.weight = compat.ParallelLMHead, receiver.stand_in()
+                head.__class__, head.weight = compat.ParallelLMHead, receiver.twin()
                 return head
         return None
 

@@ -1,4 +1,4 @@
-"""Stands in for one layer's weight loader, and gives the layer what arrives."""
+"""Takes the place of one layer's weight loader, and gives the layer what arrives."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +49,7 @@ class Receiver:
         with compat.set_default_torch_dtype(torch.float32):
             self._receive(marker, shard_id)
 
-    def stand_in(self, data: torch.Tensor | None = None) -> Any:
+    def twin(self, data: torch.Tensor | None = None) -> Any:
         """A new parameter that loads as the layer's weight does. By default it has its values."""
         copy: Any = torch.Tensor._make_subclass(
             type(self.weight), self.weight if data is None else data
@@ -74,7 +74,7 @@ class Receiver:
     def _receive(self, marker: torch.Tensor, shard_id: tuple[Any, ...]) -> None:
         (outputs, inputs), columns = self.weight.shape, self._markers.columns
         numbers = torch.zeros(outputs, columns * inputs // self.inputs, dtype=torch.int64)
-        self._load(self.stand_in(numbers), marker, *shard_id)
+        self._load(self.twin(numbers), marker, *shard_id)
         start = int(numbers[:, 0].max()) % columns * self.inputs // columns
         for first, source, rows in self._markers.runs(numbers[:, 0]):
             if isinstance(self.layer, compat.VocabParallelEmbedding):

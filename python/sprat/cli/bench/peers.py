@@ -10,7 +10,7 @@ from torch import nn
 
 from sprat.cli.bench.setting import Contender, Setting, copy_count
 from sprat.cli.bench.timing import Layer
-from sprat.formats.tokens import round_tokens
+from sprat.formats.by_token import quantize_activations
 
 
 def peers(setting: Setting) -> list[Contender]:
@@ -33,11 +33,11 @@ def peers(setting: Setting) -> list[Contender]:
 def _eight_bit_input(setting: Setting, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if x.is_cuda and setting.scheme.element.is_integral:
         x = F.pad(x, (0, 0, 0, max(32 - len(x), 0)))  # _int_mm takes no smaller batch there.
-    return round_tokens(x, setting.scheme.input_element)
+    return quantize_activations(x, setting.scheme.input_element)
 
 
 def _torch_eight_bit_copies(setting: Setting, fast_sums: bool, linear: nn.Linear) -> list[Layer]:
-    values, scales = round_tokens(linear.weight, setting.scheme.element)
+    values, scales = quantize_activations(linear.weight, setting.scheme.element)
 
     def layer(weight: torch.Tensor) -> Layer:
         if setting.scheme.element.is_integral:

@@ -1,0 +1,41 @@
+#include "cpu/layout.h"
+#include "cpu/parallel.h"
+
+namespace sprat::cpu {
+namespace {
+
+uint64_t codes_in(const uint8_t* planes, int slot, RowShape shape, bool to_bytes) {
+  uint64_t codes = 0;
+  for (int byte = 0; byte < shape.code_bytes(); ++byte) {
+    const int plane = byte / 4 * 4;
+    codes |= uint64_t{planes[plane * kStripChannels + slot * shape.plane_width(plane) + byte % 4]}
+             << 8 * byte;
+  }
+  return shape.bits == 4 && !shape.sparse ? deal_nibbles<false>(codes, to_bytes) : codes;
+}
+
+}  // namespace
+
+void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+                const SpratContext& context) {
+  const Layout layout(weight);
+  const RowShape shape{bits_of(weight.quant.element), bool(weight.quant.sparse)};
+  const auto* packed = static_cast<const uint8_t*>(from);
+  parallel_each(context, weight.n, weight.k, [&](int64_t channel) {
+    const int64_t strip = channel / kStripChannels, slot = channel % kStripChannels;
+    StoredRow row{};
+    if (has_channel_scales(weight)) {
+      row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
+    }
+    for (int64_t input = 0; input < weight.k; input += kRowInputs) {
+      const uint8_t* planes = packed + layout.row_offset(strip, input / kRowInputs);
+      row.codes = codes_in(planes, slot, shape, token_element(weight));
+      if (shape.sparse) row.positions = planes[shape.positions_offset() + slot];
+      const uint8_t* record = packed + layout.record_offset(strip, group_of(weight, input));
+      row.read_group<Record>(weight.quant, record, slot);
+      FloatMatrix{to, element}.write(weight, row, channel, input);
+    }
+  });
+}
+
+}  // namespace sprat::cpu

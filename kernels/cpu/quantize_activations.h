@@ -1,0 +1,41 @@
+// The activation quantizer.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "numeric/floats.h"
+#include "numeric/token_scale.h"
+
+namespace sprat::cpu {
+
+// The input's type is a parameter so that the loops are vectorised.
+template <int Element>
+void quantize_token(const SpratActivations& job, int64_t token) {
+  const int64_t k = job.k, first = token * job.x_stride;
+  const void* x = job.x;
+  int32_t largest = 0;
+  for (int64_t i = 0; i < k; ++i) {
+    largest = at_least(largest, bits_as<int32_t>(load_float(x, Element, first + i)) & 0x7fffffff);
+  }
+  const TokenScale scale(largest, job.code_element);
+  job.scales[token] = scale.scale;
+
+  uint8_t* __restrict codes = static_cast<uint8_t*>(job.codes) + token * k;
+  const auto scaled = [&](int64_t i) { return load_float(x, Element, first + i) * scale.inverse; };
+  if (!scale.is_finite()) {
+    __builtin_memset(codes, 0, k);
+  } else if (is_integer(job.code_element)) {
+    for (int64_t i = 0; i < k; ++i) codes[i] = float_to_int8(scaled(i));
+  } else {
+    const FloatFields fields = fields_of(job.code_element);
+    for (int64_t i = 0; i < k; ++i) codes[i] = float_to_narrow(scaled(i), fields);
+  }
+}
+
+inline void quantize_activations(const SpratActivations& job, const SpratContext& context) {
+  const auto round = job.x_element == SPRAT_FP32   ? quantize_token<SPRAT_FP32>
+                     : job.x_element == SPRAT_BF16 ? quantize_token<SPRAT_BF16>
+                                                   : quantize_token<SPRAT_FP16>;
+  parallel_each(context, job.m, job.k, [&](int64_t token) { round(job, token); });
+}
+
+}  // namespace sprat::cpu

@@ -1,0 +1,64 @@
+// What the activation quantizers share. In both, a CTA reads its tokens twice, the second
+// time from cache: for their scales, and then to quantize them.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "cuda/common/backend.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/common/pieces.cuh"
+#include "numeric/token_scale.h"
+
+namespace sprat::cuda {
+
+constexpr int kMostThreads = 1024;
+
+// Up to this many tokens, several of the multiply's CTAs fit a multiprocessor. If they start
+// while ours run they land unevenly, which costs more than it saves when arithmetic is their limit.
+constexpr int kMostTokensOfCrowdingTiles = 64;
+
+SPRAT_DEVICE void begin_token_cta(bool triggers_pdl) {
+  if (triggers_pdl) pdl_launch_dependents();
+  pdl_wait();
+}
+
+// `token` tells apart those of one CTA.
+SPRAT_DEVICE uint32_t largest_in_cta(uint32_t value, int token = 0) {
+  __shared__ uint32_t of_tokens[2][kMostThreads / kWarpThreads];
+  uint32_t* of_warp = of_tokens[token];
+  const int lane = threadIdx.x % kWarpThreads;
+  value = largest_in_warp(value);
+  if (lane == 0) of_warp[threadIdx.x / kWarpThreads] = value;
+  __syncthreads();
+  return largest_in_warp(lane < blockDim.x / kWarpThreads ? of_warp[lane] : 0);
+}
+
+// Two codes, in the low bytes.
+SPRAT_DEVICE uint32_t encode_pair(float2 values, const TokenScale& token, int element) {
+  const float2 scaled{values.x * token.inverse, values.y * token.inverse};
+  if (is_integer(element))
+    return __byte_perm(float_to_int8(scaled.x), float_to_int8(scaled.y), 0x40);
+  if (element == SPRAT_E4M3) return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
+  return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E5M2);
+}
+
+SPRAT_DEVICE uint32_t join_pairs(uint32_t first, uint32_t second, const TokenScale& token) {
+  return token.is_finite() ? __byte_perm(first, second, 0x5410) : 0;
+}
+
+inline bool has_aligned_pieces(const SpratActivations& job) {
+  return has_aligned_pieces(job.x, job.x_stride, job.k);
+}
+
+// A thread takes `inputs` of a token at once.
+inline Launch token_ctas(const SpratActivations& job, int64_t ctas, int inputs,
+                         const SpratContext& context) {
+  check_gpu_activations(job);
+  const int multiprocessors = partition_of(context).device.multiprocessors;
+  // Few tokens want the shortest wait, and many want more loads in flight for each thread.
+  if (job.m >= 2 * multiprocessors) inputs = 4 * kPieceInputs;
+  const int threads = at_most(round_up(ceil_div(job.k, inputs), kWarpThreads), kMostThreads);
+  return {ctas, threads, 0, /*pdl=*/code_architecture(context.device) >= 90};
+}
+
+}  // namespace sprat::cuda

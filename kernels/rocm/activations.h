@@ -1,0 +1,96 @@
+// The activation quantizers. A CTA takes a token, or for MX a thread takes a scale block.
+#pragma once
+
+#include "numeric/sparsity.h"
+#include "rocm/hip.h"
+#include "rocm/layout.h"
+
+namespace sprat::rocm {
+
+SPRAT_DEVICE uint32_t largest_in_cta(uint32_t value) {
+  SPRAT_SHARED uint32_t largest;
+  if (thread_index() == 0) largest = 0;
+  sync_cta();
+  raise_atomically(largest, value);
+  sync_cta();
+  return largest;
+}
+
+SPRAT_DEVICE uint32_t size_bits(float value) { return bits_as<uint32_t>(value) & 0x7fffffff; }
+
+// In one load where it can be. Past the end of the token it is zeros.
+SPRAT_DEVICE void load_row(float* values, const void* x, int element, int64_t token_start,
+                           int64_t first, int64_t k) {
+  const uint16_t* from = static_cast<const uint16_t*>(x) + token_start + first;
+  uint16_t bits[kRowInputs];
+  if (first + kRowInputs <= k) {
+    __builtin_memcpy(bits, from, sizeof bits);
+  } else {
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) bits[at] =
+        first + at < k ? from[at] : 0;
+  }
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
+    values[at] = half_to_float(bits[at], element);
+  }
+}
+
+static SPRAT_KERNEL void quantize_token(SpratActivations job) {
+  const int64_t token = cta_index(), start = thread_index() * kRowInputs;
+  float row[kRowInputs];
+  uint32_t largest = 0;
+  for (int64_t first = start; first < job.k; first += kThreads * kRowInputs) {
+    load_row(row, job.x, job.x_element, token * job.x_stride, first, job.k);
+    SPRAT_UNROLL_ON_GPU for (const float value : row) largest = at_least(largest, size_bits(value));
+  }
+  const TokenScale scale(largest_in_cta(largest), job.code_element);
+  if (thread_index() == 0) job.scales[token] = scale.scale;
+  uint8_t* codes = static_cast<uint8_t*>(job.codes) + token * job.k;
+  for (int64_t first = start; first < job.k; first += kThreads * kRowInputs) {
+    load_row(row, job.x, job.x_element, token * job.x_stride, first, job.k);
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
+      if (first + at < job.k) codes[first + at] = scale.code(row[at], job.code_element);
+    }
+  }
+}
+
+// Straight into the layout of a sparse weight. Tokens that pad the last panel are zeros.
+static SPRAT_KERNEL void sparsify_token(SpratSparseActivations job) {
+  const Layout layout(activations_as_weight(job.activations));
+  const int token = cta_index(), rows = layout.k_tiles * kTileK / kRowInputs;
+  uint32_t largest = 0;
+  for (int row = thread_index(); row < rows; row += kThreads) {
+    largest = at_least(largest, KeptRow(job, token, row).largest());
+  }
+  const TokenScale scale(largest_in_cta(largest), job.activations.code_element);
+  auto* packed = static_cast<uint8_t*>(job.activations.codes);
+  if (thread_index() == 0) {
+    reinterpret_cast<float*>(packed + layout.channel_scales_offset())[token] = scale.scale;
+  }
+  for (int row = thread_index(); row < rows; row += kThreads) {
+    const int input = row * kRowInputs, run = input % kTileK / kRunInputs;
+    const int lane = input % kRunInputs / kRowInputs * kFragmentSide + token % kFragmentSide;
+    uint8_t* fragment = packed + layout.fragment_offset(token, input / kTileK);
+    const KeptRow kept(job, token, row);
+    *reinterpret_cast<uint32_t*>(fragment + layout.fragment.word_offset(run, lane)) =
+        kept.codes(scale, job.activations.code_element);
+    fragment[layout.fragment.word_offset(kTileRuns, lane) + run] = kept.positions();
+  }
+}
+
+// The quantized values stay in x's type, in rows of whole scale blocks.
+static SPRAT_KERNEL void quantize_to_mx(SpratProblem problem, uint16_t* to) {
+  const int64_t k = problem.weight.k, blocks = ceil_div(k, kMxBlock);
+  const int64_t index = int64_t{cta_index()} * kThreads + thread_index(), token = index / blocks;
+  if (token >= problem.m) return;
+  float values[kMxBlock];
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; at += kRowInputs) {
+    load_row(values + at, problem.x, problem.element, token * problem.x_stride,
+             index % blocks * kMxBlock + at, k);
+  }
+  quantize_mx_block(values, problem.weight.activation.element);
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; ++at) {
+    to[index * kMxBlock + at] = float_to_half(values[at], problem.element);
+  }
+}
+
+}  // namespace sprat::rocm

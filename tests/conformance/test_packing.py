@@ -1,0 +1,30 @@
+"""Packing, unpacking and dequantizing, with an axis of experts and without."""
+
+import itertools
+
+import torch
+
+from sprat.formats.weight import QuantizedWeight
+from sprat.runtime.packing import dequantize, pack, unpack
+from support import make_case, schemes_of
+
+
+def check_packing(target, weight):
+    packed, where = pack(weight, target.backend), (weight.spec, target.backend)
+    unpacked = unpack(packed, *where, weight.experts)
+    torch.testing.assert_close(unpacked.tensors, weight.tensors, rtol=0, atol=0)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        values = dequantize(packed, *where, dtype, weight.experts)
+        torch.testing.assert_close(values, weight.dequantize(dtype), rtol=0, atol=0)
+
+
+def test_nothing_is_lost_and_the_values_are_the_references(backend, format):
+    sizes = [(1, 1), (12, 128), backend.size((131, 577), emulated=(131, 301))]
+    for (n, k), scheme in itertools.product(sizes, schemes_of(format)):
+        check_packing(backend, make_case(backend, scheme, n, k).stored)
+
+
+def test_experts(backend, format):
+    for n, k in [(3, 13), (70, 136)]:
+        experts = [make_case(backend, format, n, k).stored for _ in range(3)]
+        check_packing(backend, QuantizedWeight.stack(experts))

@@ -1,0 +1,1 @@
+"""The CUDA planners on the host: their candidates, the sweep that times them, and the fit."""
