@@ -1,5 +1,6 @@
 import fnmatch
 
+import pytest
 import safetensors
 
 import sprat
