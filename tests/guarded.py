@@ -13,7 +13,7 @@ from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.runtime.libraries import find_library
 from sprat.runtime.packing import pack
 
-ABI_VERSION = 6
+ABI_VERSION = 7
 BAND_BYTES = 1 << 14
 POISON = 0xFF  # NaN in every float type.
 
@@ -27,7 +27,12 @@ ParallelFor = CFUNCTYPE(
 )
 Context = structure(device=c_int32, stream=c_void_p, parallel_for=ParallelFor)
 Epilogue = structure(
-    token_scales=c_void_p, bias=c_void_p, element=c_int32, activation=c_int32, transposed=c_int32
+    token_scales=c_void_p,
+    bias=c_void_p,
+    element=c_int32,
+    activation=c_int32,
+    transposed=c_int32,
+    gate=c_int32 * 5,
 )
 Problem = structure(
     weight=c_int64 * 8,
@@ -38,6 +43,7 @@ Problem = structure(
     y=c_void_p,
     element=c_int32,
     epilogue=Epilogue,
+    routing=c_int64 * 4,
     plan=c_int32,
 )
 Function = CFUNCTYPE(c_char_p, c_void_p, c_void_p, c_void_p)

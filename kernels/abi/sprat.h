@@ -11,7 +11,9 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 6
+#define SPRAT_ABI_VERSION 7
+
+#define SPRAT_MOST_EXPERTS 1024
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
 enum SpratElement {
@@ -70,16 +72,40 @@ typedef struct SpratStored {
   void* positions;
 } SpratStored;
 
+// Channels 2i and 2i + 1 are a gate and an up, and make output i:
+//   activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+// SPRAT_SILU is here g * sigmoid(slope * g + cubic * g^3), which also covers GELU's tanh form.
+typedef struct SpratGate {
+  int32_t is_on;
+  float limit, up_offset, slope, cubic;
+} SpratGate;
+
 // activation(sum * token scale * the weight's channel scale + bias)
 typedef struct SpratEpilogue {
   const float* token_scales;  // [m], if the activations have a row scale.
-  const void* bias;           // [n], or null.
+  const void* bias;           // [experts, n], or null.
   int32_t bias_element;
   int32_t activation;
   // For sparse activations, which are the problem's sparse FP8 "weight", with the layer's own as x:
   // y is then [n, m], and the bias is [m] in fp32.
   int32_t transposed;
+  SpratGate gate;
 } SpratEpilogue;
+
+// Rows of x that follow one another, and go to one expert.
+typedef struct __attribute__((aligned(16))) SpratRowTile {
+  int32_t expert, begin, end;
+} SpratRowTile;
+
+// For a grouped GEMM, whose rows are sorted by expert. All zeros for a dense one.
+typedef struct SpratRouting {
+  SpratRowTile* tiles;  // On the device, as is their count. It has room for one a row.
+  int32_t* tile_count;
+  int32_t tile_rows;  // The most in a tile. Rows that are in none are not computed.
+  // For planning: the rows are of this many tokens, which chose among this many experts.
+  int32_t tokens, choices;
+  int32_t is_settled;  // An earlier GEMM on the stream has read these tiles.
+} SpratRouting;
 
 // y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
 // Activations with a row scale come quantized, one value a byte. `gemm` quantizes any others.
@@ -92,6 +118,7 @@ typedef struct SpratProblem {
   void* y;
   int32_t element;  // Of y, and of x unless that is quantized.
   SpratEpilogue epilogue;
+  SpratRouting routing;
   int32_t plan;  // 0 leaves it to the planner, and p forces the p-th of its candidates.
 } SpratProblem;
 
@@ -115,6 +142,37 @@ typedef struct SpratSparseActivations {
   int32_t by_magnitude;  // Or else by value.
   int32_t relu2;         // Applied first.
 } SpratSparseActivations;
+
+// A slot is one of a token's choices of an expert. There are from 1 to 2^30.
+typedef struct SpratSlots {
+  int32_t tokens, top_k;
+  int32_t* rows;  // [tokens, top_k]: each one's row in the grouped GEMMs, or -1.
+} SpratSlots;
+
+// Sorts the slots by expert: writes their rows and the routing's tiles, and gathers x.
+typedef struct SpratRouteJob {
+  SpratSlots slots;
+  SpratRouting routing;
+  const void* ids;  // [tokens, top_k]. One outside [0, experts) gets no row.
+  int32_t id_bytes, experts;
+  const void* x;
+  int64_t k, x_stride;
+  int32_t x_bytes;        // Of one input.
+  const int32_t* orders;  // [experts, k], or null. Input i of a row is its token's order[i].
+  const float* scales;    // Of the tokens, or null.
+  void* gathered;         // [slots, k], contiguous and 16-byte aligned.
+  float* gathered_scales;
+} SpratRouteJob;
+
+// sums[token] = the sum over its slots, in order, of weight * y[row]. Both are 16-byte aligned.
+typedef struct SpratCombineJob {
+  SpratSlots slots;
+  const void* weights;  // [tokens, top_k]
+  int32_t weight_element, element;
+  int64_t n;
+  const void* y;
+  void* sums;
+} SpratCombineJob;
 
 typedef void (*SpratRangeTask)(int64_t begin, int64_t end, void* closure);
 
@@ -157,6 +215,11 @@ typedef struct SpratBackend {
   SpratError (*workspace_bytes)(const SpratProblem* problem, const SpratContext* context,
                                 int64_t* bytes);
   SpratError (*gemm)(const SpratProblem* problem, void* workspace, const SpratContext* context);
+
+  // For the routing of a problem whose `tokens` and `choices` are set.
+  int32_t (*tile_rows)(const SpratProblem* problem);
+  SpratError (*route)(const SpratRouteJob* job, const SpratContext* context);
+  SpratError (*combine)(const SpratCombineJob* job, const SpratContext* context);
 } SpratBackend;
 
 const SpratBackend* sprat_backend(void);

@@ -67,6 +67,13 @@ constexpr SpratBackend table_of(const char* architectures) {
       [](const SpratProblem* problem, void* workspace, const SpratContext* where) {
         return guarded([&] { Backend::gemm(*problem, workspace, *where); });
       },
+      [](const SpratProblem* problem) { return Backend::tile_rows(*problem); },
+      [](const SpratRouteJob* job, const SpratContext* where) {
+        return guarded([&] { Backend::route(*job, *where); });
+      },
+      [](const SpratCombineJob* job, const SpratContext* where) {
+        return guarded([&] { Backend::combine(*job, *where); });
+      },
   };
 }
 

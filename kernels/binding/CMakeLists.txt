@@ -15,7 +15,7 @@ if(NOT torch_headers OR NOT torch_library OR NOT torch_cpu_library)
   message(FATAL_ERROR "sprat needs PyTorch 2.10 or later to build, and found none")
 endif()
 
-add_library(sprat_torch MODULE linear.cpp packing.cpp queries.cpp registry.cpp)
+add_library(sprat_torch MODULE experts.cpp linear.cpp packing.cpp queries.cpp registry.cpp)
 target_include_directories(sprat_torch SYSTEM PRIVATE ${torch_headers})
 target_compile_definitions(sprat_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # No symbol comes from libtorch itself, but the weak CUDA one resolves through it.

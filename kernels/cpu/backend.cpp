@@ -8,6 +8,7 @@
 #include "cpu/layout.h"
 #include "cpu/paths.h"
 #include "cpu/quantize_activations.h"
+#include "cpu/routing.h"
 #include "cpu/sparsify_activations.h"
 #include "cpu/staging.h"
 #include "numeric/experts.h"
@@ -95,8 +96,12 @@ struct Backend {
   static constexpr auto unpack = cpu::unpack;
   static constexpr auto dequantize = cpu::dequantize;
 
+  static int tile_rows(const SpratProblem&) { return kBatchTokens; }
+  static constexpr auto route = cpu::route;
+  static constexpr auto combine = cpu::combine;
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext&) {
-    require(problem.plan == 0, kNoSuchPlan);
+    require(problem.plan == 0 && problem.routing.tile_rows <= kBatchTokens, kNoSuchPlan);
     return staging_bytes(problem);
   }
 

@@ -2,10 +2,12 @@
 // through all of K, one run of inputs at a time.
 #pragma once
 
+#include "abi/table.h"
 #include "cpu/output.h"
 #include "cpu/parallel.h"
 #include "cpu/rows.h"
 #include "cpu/tiles.h"
+#include "numeric/row_tiles.h"
 
 namespace sprat::cpu {
 
@@ -183,23 +185,50 @@ class StripGemm {
   Accumulators accumulators_;
 };
 
+// Tiles that follow one another, and have at most kBatchTokens rows in all.
+template <class Decoder, bool Sparse>
+void multiply_tiles(const SpratProblem& problem, const SpratRowTile* tiles, int count,
+                    void* workspace, const SpratContext& context) {
+  const Layout layout(problem.weight);
+  const int64_t k = problem.weight.k, first = tiles[0].begin, rows = tiles[count - 1].end - first;
+  const auto staged = [&](const SpratRowTile& tile) {
+    return static_cast<typename Decoder::Lanes::Input*>(workspace) +
+           (tile.begin - first) * round_up(k, kTileK);
+  };
+  int32_t input_sums[kBatchTokens];
+  parallel_each(context, rows, k, [&](int64_t row) {
+    const SpratRowTile* tile = tiles;
+    while (tile->end <= first + row) ++tile;
+    input_sums[row] = stage_token<Decoder>(problem, first + row,
+                                           staged(*tile) + (first + row - tile->begin) * kTileK,
+                                           (tile->end - tile->begin) * kTileK);
+  });
+  // Tiles go fastest, so that each thread gets a like part of large ones and of small ones.
+  parallel_each(context, layout.strips * count, k * rows / count * kStripChannels,
+                [&](int64_t index) {
+                  const SpratRowTile& tile = tiles[index % count];
+                  StripGemm<Decoder, Sparse> loop(problem_of_tile(problem, tile, layout.bytes()),
+                                                  tile.end - tile.begin);
+                  loop.multiply(index / count, staged(tile));
+                  loop.store(index / count, tile.begin, input_sums + tile.begin - first);
+                });
+}
+
 template <class Decoder, bool Sparse = false>
 void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-  auto* staged = static_cast<typename Decoder::Lanes::Input*>(workspace);
-  const int64_t k = problem.weight.k;
-  int32_t input_sums[kBatchTokens];
-  for (int64_t first = 0; first < problem.m; first += kBatchTokens) {
-    const int tokens = at_most(problem.m - first, kBatchTokens);
-    parallel_each(context, tokens, k, [&](int64_t token) {
-      input_sums[token] =
-          stage_token<Decoder>(problem, first + token, staged + token * kTileK, tokens * kTileK);
-    });
-    parallel_each(context, Layout(problem.weight).strips, k * tokens * kStripChannels,
-                  [&](int64_t strip) {
-                    StripGemm<Decoder, Sparse> loop(problem, tokens);
-                    loop.multiply(strip, staged);
-                    loop.store(strip, first, input_sums);
-                  });
+  const SpratRouting& routing = problem.routing;
+  if (routing.tile_rows == 0) {
+    require(problem.m <= INT32_MAX, "a call takes fewer than 2^31 tokens");
+    for (int64_t first = 0; first < problem.m; first += kBatchTokens) {
+      const SpratRowTile tile{0, int(first), int(at_most(problem.m, first + kBatchTokens))};
+      multiply_tiles<Decoder, Sparse>(problem, &tile, 1, workspace, context);
+    }
+    return;
+  }
+  const SpratRowTile* const end = routing.tiles + *routing.tile_count;
+  for (const SpratRowTile *first = routing.tiles, *next = first; first < end; first = next) {
+    while (next < end && next->end - first->begin <= kBatchTokens) ++next;
+    multiply_tiles<Decoder, Sparse>(problem, first, next - first, workspace, context);
   }
 }
 

@@ -33,7 +33,13 @@ class StripWriter {
     if (epilogue.transposed && epilogue.bias) {
       for (float& sum : accumulators) sum += static_cast<const float*>(epilogue.bias)[token];
     }
-    activate(epilogue.activation, accumulators);
+    activate_or_gate(epilogue, accumulators);
+    if (epilogue.gate.is_on) {
+      const int64_t first = (token * problem_.weight.n + first_channel_) / 2;
+      for (int at = 0; at < channels_ / 2; ++at)
+        store_float(problem_.y, problem_.element, first + at, accumulators[2 * at]);
+      return;
+    }
     if (epilogue.transposed)
       return store(first_channel_ * problem_.m + token, problem_.m, accumulators);
     store(token * problem_.weight.n + first_channel_, 1, accumulators);

@@ -13,8 +13,8 @@ constexpr int kBatchTokens = 288;
 constexpr int kTokenPadding = 16;  // A matrix unit reads this many rows, whatever it keeps.
 
 SPRAT_INLINE int64_t staging_bytes(const SpratProblem& problem) {
-  return round_up(at_most(problem.m, kBatchTokens), kTokenPadding) *
-         round_up(problem.weight.k, kTileK) * sizeof(float);
+  return (at_most(problem.m, kBatchTokens) + kTokenPadding) * round_up(problem.weight.k, kTileK) *
+         sizeof(float);
 }
 
 // Returns the sum of the token's inputs, if they are integers.

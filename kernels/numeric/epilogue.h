@@ -12,9 +12,11 @@ struct ChannelEpilogue {
 
   // `scales` is null for a format without channel scales.
   SPRAT_INLINE static ChannelEpilogue load(const SpratEpilogue& epilogue, const float* scales,
-                                           float accumulator_factor, int64_t channel) {
+                                           float accumulator_factor, int64_t channel,
+                                           int64_t first_bias = 0) {
     return {scales ? scales[channel] * accumulator_factor : accumulator_factor,
-            epilogue.bias ? load_float(epilogue.bias, epilogue.bias_element, channel) : 0.0f};
+            epilogue.bias ? load_float(epilogue.bias, epilogue.bias_element, first_bias + channel)
+                          : 0.0f};
   }
 
   SPRAT_INLINE float operator()(float sum, float token_scale) const {
@@ -44,8 +46,9 @@ SPRAT_INLINE float gelu(float value) {
   return relu(value) - size * two_to_the(power);
 }
 
-SPRAT_INLINE float silu(float value) {
-  const float divisor = 1 + two_to_the(value * -1.44269504f);
+// value * sigmoid(of)
+SPRAT_INLINE float times_sigmoid(float value, float of) {
+  const float divisor = 1 + two_to_the(of * -1.44269504f);
 #ifdef __CUDA_ARCH__
   return __fdividef(value, divisor);
 #else
@@ -60,12 +63,41 @@ SPRAT_INLINE void activate(int activation, float (&values)[Count]) {
   if (activation == SPRAT_GELU) {
     SPRAT_UNROLL_ON_GPU for (float& value : values) value = gelu(value);
   } else if (activation == SPRAT_SILU) {
-    SPRAT_UNROLL_ON_GPU for (float& value : values) value = silu(value);
+    SPRAT_UNROLL_ON_GPU for (float& value : values) value = times_sigmoid(value, value);
   } else {
     const bool squared = activation == SPRAT_RELU2;
     SPRAT_UNROLL_ON_GPU for (float& value : values) value =
         relu(value) * (squared ? relu(value) : 1);
   }
+}
+
+// Of gates and ups in turn. Each result takes its gate's place.
+template <int Count>
+SPRAT_INLINE void apply_gates(int activation, const SpratGate& gate, float (&values)[Count]) {
+  const float limit = gate.limit;
+  float gates[Count / 2];
+  // Comparisons, since a minimum would drop NaN.
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < Count; at += 2) {
+    gates[at / 2] = values[at] > limit ? limit : values[at];
+  }
+  if (activation == SPRAT_SILU) {
+    SPRAT_UNROLL_ON_GPU for (float& g : gates) {
+      g = times_sigmoid(g, g * (gate.slope + gate.cubic * g * g));
+    }
+  } else {
+    activate(activation, gates);
+  }
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < Count; at += 2) {
+    const float up = values[at + 1];
+    const float clamped = __builtin_fabsf(up) > limit ? __builtin_copysignf(limit, up) : up;
+    values[at] = gates[at / 2] * (clamped + gate.up_offset);
+  }
+}
+
+template <int Count>
+SPRAT_INLINE void activate_or_gate(const SpratEpilogue& epilogue, float (&values)[Count]) {
+  if (epilogue.gate.is_on) return apply_gates(epilogue.activation, epilogue.gate, values);
+  activate(epilogue.activation, values);
 }
 
 }  // namespace sprat

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "abi/table.h"
-#include "numeric/stored.h"
+#include "numeric/row_tiles.h"
 
 namespace sprat {
 
-// Packed experts follow each other, each as aligned as the first.
 template <class Backend>
 struct ForEachExpert : Backend {
   static int64_t expert_stride(const SpratWeight& weight) {
-    return round_up(Backend::packed_bytes(weight), 256);
+    return sprat::expert_stride(Backend::packed_bytes(weight));
   }
 
   static int64_t packed_bytes(const SpratWeight& weight) {
@@ -40,11 +39,6 @@ struct ForEachExpert : Backend {
       Backend::dequantize(weight, at(from, expert, expert_stride(weight)), at(to, expert, bytes),
                           element, context);
     }
-  }
-
-  static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-    require(problem.weight.experts == 1, "it multiplies by one expert at a time");
-    Backend::gemm(problem, workspace, context);
   }
 
  private:

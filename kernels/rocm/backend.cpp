@@ -5,6 +5,7 @@
 #include "rocm/dequantize.h"
 #include "rocm/kernel.h"
 #include "rocm/pack.h"
+#include "rocm/routing.h"
 
 namespace sprat::rocm {
 namespace {
@@ -55,8 +56,22 @@ struct Backend {
            static_cast<const uint8_t*>(from), FloatMatrix{to, element});
   }
 
+  static int tile_rows(const SpratProblem& problem) {
+    const bool few = problem.m <= int64_t{Gemm::kFewTokens} * problem.routing.choices;
+    return few ? Gemm::kFewTokens : Gemm::kManyTokens;
+  }
+
+  static void route(const SpratRouteJob& job, const SpratContext& context) {
+    const int ctas = at_most(job.slots.tokens * job.slots.top_k, 2 * compute_units(context.device));
+    launch(route_slots, ctas, context, job, ctas);
+  }
+
+  static void combine(const SpratCombineJob& job, const SpratContext& context) {
+    launch(combine_rows, ceil_div(job.slots.tokens * combined_pieces(job), kThreads), context, job);
+  }
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
-    require(problem.plan == 0, kNoSuchPlan);
+    require(problem.plan == 0 && problem.routing.tile_rows <= Gemm::kManyTokens, kNoSuchPlan);
     check_gpu_tokens(problem.m);
     return mx_input_bytes(problem) + Gemm(problem, compute_units(context.device)).partial_bytes();
   }

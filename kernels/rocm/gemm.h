@@ -1,6 +1,7 @@
 // The arguments of a GEMM kernel, and the rule that divides its work.
 #pragma once
 
+#include "numeric/row_tiles.h"
 #include "rocm/layout.h"
 
 namespace sprat::rocm {
@@ -26,6 +27,11 @@ struct Gemm {
                         : 31),
         tile_tokens(problem.m <= 2 * kFewTokens ? kFewTokens : kManyTokens),
         token_tiles(ceil_div(problem.m, tile_tokens)) {
+    if (const int rows = problem.routing.tile_rows) {
+      tile_tokens = rows <= kFewTokens ? kFewTokens : kManyTokens;
+      token_tiles = most_row_tiles(problem.m, problem.weight.experts, rows), split_k = 1;
+      return;
+    }
     const bool few = tile_tokens == kFewTokens;
     const int64_t wanted = int64_t{compute_units} * (few ? 4 : 1) / tiles();
     split_k = at_least(at_most(at_most(wanted, 16), layout.k_tiles / (few ? 2 : 4)), 1);

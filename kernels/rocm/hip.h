@@ -43,6 +43,10 @@ SPRAT_DEVICE void raise_atomically(uint32_t& shared, uint32_t value) {
   __hip_atomic_fetch_max(&shared, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
+SPRAT_DEVICE int increment_atomically(int& shared) {
+  return __hip_atomic_fetch_add(&shared, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+}
+
 inline void check(int status) {
   if (status == 0) return;
   hipGetLastError();  // From ROCm 7.0 an error stays until it is read, and torch would raise it.

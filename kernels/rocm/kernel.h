@@ -25,7 +25,13 @@ SPRAT_KERNEL void gemm_kernel(Gemm gemm) {
     Quad accumulators[Tokens][kPanelQuads + 1];
   };
   SPRAT_SHARED Shared shared;
-  const Tile tile = tile_of_cta(gemm);
+  Tile tile = tile_of_cta(gemm);
+  if (const SpratRouting& routing = gemm.problem.routing; routing.tile_rows) {
+    if (tile.first_token / Tokens >= *routing.tile_count) return;
+    const SpratRowTile rows = routing.tiles[tile.first_token / Tokens];
+    tile.first_token = rows.begin;
+    gemm.problem = problem_of_tile(gemm.problem, rows, gemm.layout.bytes());
+  }
   typename Loop::Accumulators accumulators = {};
   Loop(gemm).run(tile, shared.stages, accumulators);
 

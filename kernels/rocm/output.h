@@ -32,13 +32,18 @@ class QuadWriter {
       if (epilogue.transposed && epilogue.bias)
         values[at] += static_cast<const float*>(epilogue.bias)[token];
     }
-    activate(epilogue.activation, values);
+    activate_or_gate(epilogue, values);
     uint16_t rounded[4];
     SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) rounded[at] =
         float_to_half(values[at], problem_.element);
 
     auto* y = static_cast<uint16_t*>(problem_.y);
     const int64_t n = problem_.weight.n;
+    if (epilogue.gate.is_on) {
+      if (channel_ < n) y[(token * n + channel_) / 2] = rounded[0];
+      if (channel_ + 2 < n) y[(token * n + channel_) / 2 + 1] = rounded[2];
+      return;
+    }
     if (!epilogue.transposed && channel_ + 4 <= n) {
       __builtin_memcpy(y + token * n + channel_, rounded, sizeof rounded);
       return;

@@ -8,7 +8,9 @@ from sprat.formats.weight import QuantizedWeight
 from sprat.integrations.load import load
 from sprat.integrations.registration import register_with_transformers
 from sprat.integrations.save import save
-from sprat.nn.linear import Linear, explain
+from sprat.nn.experts import Experts
+from sprat.nn.explaining import explain
+from sprat.nn.linear import Linear
 from sprat.nn.sharding import shard
 from sprat.quantization import quantize
 from sprat.runtime.backends import backends, use_backend
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Experts",
     "Linear",
     "QuantizedWeight",
     "SpratConfig",

@@ -10,15 +10,19 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from sprat.calibration.batches import calls_of
-from sprat.calibration.hessians import hessians_of
+from sprat.calibration.experts import calibrated_experts
+from sprat.calibration.hessians import samples_of
 from sprat.calibration.solver import calibrated_weight
 from sprat.calibration.stages import Survey
 from sprat.formats.checks import check_float_weight, check_pruning
+from sprat.formats.experts import ExpertWeights
 from sprat.formats.scheme import GroupSize, Scheme
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight, quantize_weight
 from sprat.nn import choice, swap
+from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import float_weight, is_replaceable
+from sprat.nn.replaceable import Replaceable
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,7 +40,7 @@ def quantize(
     prune: Literal["magnitude"] | None = None,
     progress: bool | None = None,
 ) -> Model:
-    """Replaces each `nn.Linear` and transformers `Conv1D` by a `sprat.Linear`, and returns `model`.
+    """Replaces linear layers by `sprat.Linear` and experts by `sprat.Experts`, and returns `model`.
 
     `group_size` inputs share a scale; None gives one scale a channel. `element` and `input_element`
     choose among a float format's types, such as "e5m2". Each format has its own defaults.
@@ -64,8 +68,7 @@ def quantize(
     for name in layers:
         with swap.naming(name):
             swap.check_swappable(model, name)
-            specs[name] = WeightSpec.for_float(_weight_at(model, name), format, options)
-            check_float_weight(_weight_at(model, name), specs[name].scheme)
+            specs[name] = [_checked_spec(w, format, options) for w in _weights_at(model, name)]
     choice.warn_of_float_experts(model)
 
     shown = calibration is not None if progress is None else progress
@@ -76,31 +79,40 @@ def quantize(
         for name in layers:
             if survey is None or name not in survey.reached:
                 with swap.naming(f"{name}, which no calibration batch reaches" if survey else name):
-                    check_pruning(_weight_at(model, name), specs[name].scheme, prune)
+                    _check_pruning(_weights_at(model, name), specs[name][0].scheme, prune)
         swap.untie(model, {model.get_submodule(name) for name in layers})
         weights = _quantized_weights(model, specs, survey)
         title = f"Quantizing to {format}"
-        for name, weight in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
-            swap.replace(model, layers[name], weight)
+        for name, quantized in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
+            swap.replace(model, layers[name], quantized)
     return model
 
 
-def _weight_at(model: nn.Module, name: str) -> torch.Tensor:
-    return float_weight(model.get_submodule(name))
+def _weights_at(model: nn.Module, name: str) -> list[torch.Tensor]:
+    return [*Replaceable(model.get_submodule(name)).weights().values()]
+
+
+def _checked_spec(weight: torch.Tensor, format: str, options: dict[str, Any]) -> WeightSpec:
+    spec = WeightSpec.for_float(weight, format, options)
+    check_float_weight(weight, spec.scheme)
+    return spec
+
+
+def _check_pruning(weights: list[torch.Tensor], scheme: Scheme, prune: str | None) -> None:
+    for weight in weights:
+        check_pruning(weight, scheme, prune)
 
 
 def _quantized_weights(
-    model: nn.Module, specs: dict[str, WeightSpec], survey: Survey | None
-) -> Iterator[tuple[str, QuantizedWeight]]:
+    model: nn.Module, specs: dict[str, list[WeightSpec]], survey: Survey | None
+) -> Iterator[tuple[str, QuantizedWeight | ExpertWeights]]:
     """The caller replaces each layer at once, so that later ones are calibrated on its output."""
     left = dict(specs)
     for stage in survey.stages() if survey else []:
-        hessians = hessians_of(model, stage)
-        for name in list(hessians):
+        samples = samples_of(model, stage)
+        for name in list(samples):
             with swap.naming(name):
-                weight = calibrated_weight(
-                    _weight_at(model, name), hessians.pop(name), left.pop(name)
-                )
+                weight = _calibrated(model.get_submodule(name), samples.pop(name), left.pop(name))
             yield name, weight
     if survey and left:
         warnings.warn(
@@ -108,8 +120,20 @@ def _quantized_weights(
             "so they are quantized without calibration",
             stacklevel=1,
         )
-    for name, spec in left.items():
-        yield name, quantize_weight(_weight_at(model, name), spec)
+    for name, its_specs in left.items():
+        yield name, _nearest(Replaceable(model.get_submodule(name)), its_specs)
+
+
+def _nearest(layer: Replaceable, specs: list[WeightSpec]) -> QuantizedWeight | ExpertWeights:
+    return layer.joined([*map(quantize_weight, layer.weights().values(), specs)])
+
+
+def _calibrated(
+    module: nn.Module, samples: Any, specs: list[WeightSpec]
+) -> QuantizedWeight | ExpertWeights:
+    if floats := FloatExperts.of(module):
+        return calibrated_experts(floats, samples, specs)
+    return calibrated_weight(float_weight(module), samples, specs[0])
 
 
 @contextlib.contextmanager

@@ -2,11 +2,13 @@
 
 import itertools
 
+import pytest
 import torch
 
 from sprat.formats.weight import QuantizedWeight
 from sprat.runtime.packing import dequantize, pack, unpack
 from support import make_case, schemes_of
+from targets import EMULATED
 
 
 def check_packing(target, weight):
@@ -24,6 +26,7 @@ def test_nothing_is_lost_and_the_values_are_the_references(backend, format):
         check_packing(backend, make_case(backend, scheme, n, k).stored)
 
 
+@pytest.mark.backends("cpu", "cuda", "sm90a", "rocm", *EMULATED)
 def test_experts(backend, format):
     for n, k in [(3, 13), (70, 136)]:
         experts = [make_case(backend, format, n, k).stored for _ in range(3)]

@@ -29,6 +29,9 @@ struct CommonBackend {
   static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
                          const SpratContext& context);
 
+  static void route(const SpratRouteJob& job, const SpratContext& context);
+  static void combine(const SpratCombineJob& job, const SpratContext& context);
+
   // The room for an aligned or quantized copy of x, or 0 if kernels can read x as it is.
   static int64_t input_copy_bytes(const SpratProblem& problem);
   // Makes the device current, and makes that copy if it is needed.

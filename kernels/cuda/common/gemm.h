@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/common/layout.h"
+#include "numeric/row_tiles.h"
 
 namespace sprat::cuda {
 
@@ -15,7 +16,9 @@ struct Gemm {
   int64_t x_row_bytes;
   uint16_t* y;
   SpratEpilogue epilogue;
-  int m, n, k;
+  SpratRouting routing;
+  int64_t expert_bytes;  // From one expert's packed weight to the next.
+  int experts, m, n, k;
   int element, input_element;  // Of the weight, and of x as it lies.
   int mx_element;              // That x is quantized to and back, if it is.
   int group_shift;             // input >> group_shift is the group.
@@ -31,6 +34,9 @@ struct Gemm {
         x_row_bytes(problem.x_stride * (token_element(problem.weight) ? 1 : 2)),
         y(static_cast<uint16_t*>(problem.y)),
         epilogue(problem.epilogue),
+        routing(problem.routing),
+        expert_bytes(expert_stride(layout.bytes())),
+        experts(problem.weight.experts),
         m(problem.m),
         n(problem.weight.n),
         k(problem.weight.k),
@@ -49,6 +55,28 @@ struct Gemm {
 
   int input_bytes() const { return is_half(input_element) ? 2 : 1; }
   int groups_per_k_tile() const { return std::max(kTileK >> group_shift, 1); }
+
+  SPRAT_INLINE bool is_grouped() const { return routing.tile_rows > 0; }
+  LikelyRouting likely_routing() const { return {experts, m, routing}; }
+
+  // The tiles of tokens to launch for. A grouped GEMM may turn out to have fewer.
+  int token_tiles(int tile_tokens) const {
+    return is_grouped() ? most_row_tiles(m, experts, routing.tile_rows) : ceil_div(m, tile_tokens);
+  }
+  double likely_token_tiles(int tile_tokens) const {
+    return is_grouped() ? likely_routing().row_tiles(routing.tile_rows) : token_tiles(tile_tokens);
+  }
+  double likely_experts() const { return is_grouped() ? likely_routing().busy_experts() : 1; }
+
+  // A dense GEMM is one expert.
+  SPRAT_INLINE SpratRowTile row_tile(int index, int tile_tokens) const {
+    if (is_grouped()) return routing.tiles[index];
+    return {0, index * tile_tokens, at_most((index + 1) * tile_tokens, m)};
+  }
+  SPRAT_INLINE const uint8_t* packed_of(int expert) const { return packed + expert * expert_bytes; }
+  SPRAT_INLINE const float* channel_scales_of(int expert) const {
+    return channel_scales + expert * (expert_bytes >> 2);
+  }
 };
 
 struct TileIndex {

@@ -30,15 +30,18 @@ struct PairColumn {
   SPRAT_DEVICE uint16_t* at(int pair) const { return first + int64_t{row_of(pair)} * stride; }
 };
 
-// Writes an even channel and the next. A warp fills whole 32-byte sectors this way, with no trip
-// through shared memory.
+// Writes an even channel and the next, or the one output of a gate and its up. A warp fills whole
+// 32-byte sectors this way, with no trip through shared memory.
 template <class Decoder>
 class ChannelPairWriter {
   using Atom = typename Decoder::Atom;
 
  public:
-  SPRAT_DEVICE ChannelPairWriter(const Gemm& gemm, int channel)
-      : gemm_(gemm), channel_(channel), even_(load(gemm, channel)), odd_(load(gemm, channel + 1)) {}
+  SPRAT_DEVICE ChannelPairWriter(const Gemm& gemm, int expert, int channel)
+      : gemm_(gemm),
+        channel_(channel),
+        even_(load(gemm, expert, channel)),
+        odd_(load(gemm, expert, channel + 1)) {}
 
   // Fragments that follow one another along the tokens, from this lane's first token.
   template <int Accumulators>
@@ -76,7 +79,7 @@ class ChannelPairWriter {
       values[at + 3] = odd_(accumulators[at + 3], scales.y);
     }
     if (is_transposed(gemm_)) add_token_biases(tokens, values);
-    activate(gemm_.epilogue.activation, values);
+    activate_or_gate(gemm_.epilogue, values);
     if (is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16) {
       round_all<Bf16>(values, pairs);
     } else {
@@ -97,14 +100,17 @@ class ChannelPairWriter {
     for (int pair = 0; pair < Pairs; ++pair) {
       if (row_of(pair) >= to.rows) continue;
       to.at(pair)[0] = pairs[pair];
-      if (channel_ + 1 < gemm_.n) to.at(pair)[1] = pairs[pair] >> 16;
+      if (channel_ + 1 < gemm_.n && !gemm_.epilogue.gate.is_on) to.at(pair)[1] = pairs[pair] >> 16;
     }
   }
 
-  SPRAT_DEVICE bool has_aligned_column() const { return gemm_.n % 2 == 0 && !is_transposed(gemm_); }
+  SPRAT_DEVICE bool has_aligned_column() const {
+    return gemm_.n % 2 == 0 && !is_transposed(gemm_) && !gemm_.epilogue.gate.is_on;
+  }
 
   SPRAT_DEVICE PairColumn column(Range tokens) const {
-    return {gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
+    const int halved = gemm_.epilogue.gate.is_on, stride = gemm_.n >> halved;
+    return {gemm_.y + int64_t{tokens.begin} * stride + (channel_ >> halved), stride,
             channel_ < gemm_.n ? tokens.end - tokens.begin : 0};
   }
 
@@ -113,10 +119,11 @@ class ChannelPairWriter {
     return Atom::kSparse && is_fp8(Atom::kInput) && gemm.epilogue.transposed;
   }
 
-  SPRAT_DEVICE static ChannelEpilogue load(const Gemm& gemm, int channel) {
+  SPRAT_DEVICE static ChannelEpilogue load(const Gemm& gemm, int expert, int channel) {
     return ChannelEpilogue::load(is_transposed(gemm) ? SpratEpilogue{} : gemm.epilogue,
-                                 Decoder::kChannelScales ? gemm.channel_scales : nullptr,
-                                 Decoder::kAccumulatorFactor, min(channel, gemm.n - 1));
+                                 Decoder::kChannelScales ? gemm.channel_scales_of(expert) : nullptr,
+                                 Decoder::kAccumulatorFactor, min(channel, gemm.n - 1),
+                                 int64_t{expert} * gemm.n);
   }
 
   template <class Half, int Pairs>

@@ -13,9 +13,11 @@ namespace sprat::cuda {
 template <class Choose>
 auto recent_plan(const Gemm& gemm, const Partition& partition, Choose choose) {
   constexpr size_t kRemembered = 16;
-  const std::pair key{std::array{gemm.m, gemm.n, gemm.k, gemm.element, gemm.input_element,
-                                 gemm.group_shift, gemm.layout.record_bytes, int(gemm.sparse)},
-                      partition.key()};
+  const std::pair key{
+      std::array{gemm.m, gemm.n, gemm.k, gemm.element, gemm.input_element, gemm.group_shift,
+                 gemm.layout.record_bytes, int(gemm.sparse), gemm.experts, gemm.routing.tile_rows,
+                 gemm.routing.tokens, gemm.routing.choices},
+      partition.key()};
   thread_local std::deque<std::pair<std::decay_t<decltype(key)>, decltype(choose())>> recent;
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;

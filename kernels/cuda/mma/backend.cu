@@ -31,6 +31,8 @@ struct Backend : CommonBackend {
             "2:4 sparsity needs compute capability 8.0 or later");
   }
 
+  static int tile_rows(const SpratProblem& problem) { return choose_tile_rows(Gemm(problem)); }
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
     const int64_t input_bytes = input_copy_bytes(problem);
     const Gemm gemm(problem);

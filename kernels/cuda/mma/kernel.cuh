@@ -10,7 +10,7 @@ namespace sprat::cuda::mma {
 // The accumulators of a split K, as [split][pair of tokens][pair of channels] lanes' fragments.
 struct Partials {
   uint4* data;
-  int split_k, token_pairs, channel_pairs;
+  int split_k, token_pairs, channel_pairs, tile_tokens;
 
   SPRAT_DEVICE uint4& at(int split, int token, int channel) const {
     return data[(split * token_pairs + token / 2) * channel_pairs + channel / 2];
@@ -42,9 +42,10 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
   constexpr Tile kTile{Tokens, Slices};
   const int split = blockIdx.x % partials.split_k, warp = threadIdx.x / kWarpThreads;
   const TileIndex tile = grid[blockIdx.x / partials.split_k];
+  if (gemm.is_grouped() && tile.tokens >= *gemm.routing.tile_count) return;
   const WarpPlace place{warp, int(threadIdx.x % kWarpThreads), warp / kTile.strips(),
                         tile.channels * kTile.channels() + warp % kTile.strips() * kStripChannels,
-                        tile.tokens * Tokens};
+                        gemm.row_tile(tile.tokens, Tokens)};
 
   StripAccumulators<Decoder, Tokens> accumulators = {};
   run_mainloop<Stages>(gemm, place, nth_range(kTile.steps(gemm.layout), split, partials.split_k),
@@ -54,19 +55,21 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
     merge_slices<Decoder, Tokens>(place, reinterpret_cast<uint4*>(shared), accumulators);
   if (place.slice != 0) return;
 
-  const int token = place.first_token + lane_token(place.lane);
+  const Range tokens{place.rows.begin + lane_token(place.lane), place.rows.end};
+  const int partial_token = tile.tokens * Tokens + lane_token(place.lane);
 #pragma unroll
   for (int fragment = 0; fragment < kStripFragments; ++fragment) {
     const int channel =
         place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
     if (partials.split_k == 1) {
-      ChannelPairWriter<Decoder>(gemm, channel).write({token, gemm.m}, accumulators[fragment]);
+      ChannelPairWriter<Decoder>(gemm, place.rows.expert, channel)
+          .write(tokens, accumulators[fragment]);
       continue;
     }
 #pragma unroll
     for (int t = 0; t < Tokens; t += kFragmentTokens) {
-      if (token + t >= gemm.m || channel >= gemm.n) continue;
-      partials.at(split, token + t, channel) = fragment_at(accumulators[fragment] + t / 2);
+      if (tokens.begin + t >= tokens.end || channel >= gemm.n) continue;
+      partials.at(split, partial_token + t, channel) = fragment_at(accumulators[fragment] + t / 2);
     }
   }
 }
@@ -103,13 +106,17 @@ __global__ void __launch_bounds__(kThreads)
   const int token = index / partials.channel_pairs * 2,
             channel = index % partials.channel_pairs * 2;
   pdl_wait();
-  if (token >= gemm.m || channel >= gemm.n) return;
+  const int tile = token / partials.tile_tokens;
+  if (gemm.is_grouped() && tile >= *gemm.routing.tile_count) return;
+  const SpratRowTile rows = gemm.row_tile(tile, partials.tile_tokens);
+  const Range tokens{rows.begin + token - tile * partials.tile_tokens, rows.end};
+  if (tokens.begin >= tokens.end || channel >= gemm.n) return;
   typename Decoder::Atom::Accumulator accumulators[4] = {};
 #pragma unroll 8
   for (int split = 0; split < partials.split_k; ++split) {
     accumulate(accumulators, partials.at(split, token, channel));
   }
-  ChannelPairWriter<Native<Decoder>>(gemm, channel).write({token, gemm.m}, accumulators);
+  ChannelPairWriter<Native<Decoder>>(gemm, rows.expert, channel).write(tokens, accumulators);
 }
 
 template <class Decoder, int TileNumber = 0>
@@ -129,8 +136,9 @@ void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratCont
   const int architecture = code_architecture(context.device);
   const int shared_bytes = stage_count(architecture, Decoder::kWords) * kStageBytes;
   const TileGrid grid = plan.grid(gemm);
-  const Partials partials{static_cast<uint4*>(workspace), plan.split_k, ceil_div(gemm.m, 2),
-                          gemm.layout.panels * kPanelChannels / 2};
+  const Partials partials{static_cast<uint4*>(workspace), plan.split_k,
+                          int(plan.partial_tokens(gemm) / 2),
+                          gemm.layout.panels * kPanelChannels / 2, kTile.tokens};
   allow_shared_bytes<kKernel>(shared_bytes);
   Launch{grid.count() * plan.split_k, kThreads, shared_bytes}(context.stream, kKernel, gemm, grid,
                                                               partials);

@@ -38,26 +38,38 @@ struct Plan {
   int split_k;  // CTAs that divide one tile's K. A second kernel adds their accumulators in order.
 
   TileGrid grid(const Gemm& gemm) const {
-    return {ceil_div(gemm.n, kTiles[tile].channels()), ceil_div(gemm.m, kTiles[tile].tokens), 16};
+    return {ceil_div(gemm.n, kTiles[tile].channels()), gemm.token_tiles(kTiles[tile].tokens), 16};
+  }
+
+  // In a grouped GEMM each tile's partials start at a whole tile.
+  int64_t partial_tokens(const Gemm& gemm) const {
+    const int64_t tokens = kTiles[tile].tokens;
+    return gemm.is_grouped() ? gemm.token_tiles(tokens) * tokens : round_up(gemm.m, 2);
   }
 
   int64_t partial_bytes(const Gemm& gemm) const {
     if (split_k == 1) return 0;
-    return int64_t{4} * split_k * round_up(gemm.m, 2) * gemm.layout.panels * kPanelChannels;
+    return int64_t{4} * split_k * partial_tokens(gemm) * gemm.layout.panels * kPanelChannels;
   }
 };
+
+inline double step_time(const Tile& tile, const Gemm& gemm, const Costs& costs) {
+  return costs.step + costs.step_token * tile.tokens * gemm.input_bytes() / 2;
+}
 
 // Microseconds. The constants are an H100's; docs/architecture.md says how they were fitted.
 inline double estimate(const Plan& plan, const Gemm& gemm, const Device& device,
                        const Costs& costs = {}) {
   const Tile tile = kTiles[plan.tile];
-  const double ctas = ceil_div(plan.grid(gemm).count() * plan.split_k, device.multiprocessors);
+  const double tiles = plan.grid(gemm).channel_tiles * gemm.likely_token_tiles(tile.tokens);
+  const double ctas = std::ceil(tiles * plan.split_k / device.multiprocessors);
   const double waves = std::ceil(ctas / tile.resident());
   const double steps = ceil_div(tile.steps(gemm.layout), plan.split_k);
-  const double step = costs.step + costs.step_token * tile.tokens * gemm.input_bytes() / 2;
+  const double step = step_time(tile, gemm, costs);
   const double multiplying =
       steps * (ctas * step + waves * costs.step_latency) + waves * costs.fill;
-  const double time = overlapped(multiplying, gemm.layout.bytes() / costs.memory_bytes);
+  const double time =
+      overlapped(multiplying, gemm.likely_experts() * gemm.layout.bytes() / costs.memory_bytes);
   if (plan.split_k == 1) return time;
   return time + costs.second_kernel + costs.split * plan.split_k +
          costs.partial_byte * plan.partial_bytes(gemm);
@@ -67,8 +79,10 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Device& device,
 inline std::vector<Plan> candidates(const Gemm& gemm) {
   constexpr int kMostSplitK = 16;
   constexpr int64_t kMostPartialBytes = 32 << 20;
+  const int rows = gemm.is_grouped() ? gemm.routing.tile_rows : gemm.m;
   Plan plan{0, 1};
-  while (plan.tile + 1 < int(std::size(kTiles)) && kTiles[plan.tile].tokens < gemm.m) ++plan.tile;
+  require(gemm.routing.tile_rows <= std::end(kTiles)[-1].tokens, kNoSuchPlan);
+  while (plan.tile + 1 < int(std::size(kTiles)) && kTiles[plan.tile].tokens < rows) ++plan.tile;
   const int most_split_k = at_most(kTiles[plan.tile].steps(gemm.layout), kMostSplitK);
   std::vector<Plan> plans;
   while (plan.split_k <= most_split_k && plan.partial_bytes(gemm) <= kMostPartialBytes) {
@@ -76,6 +90,12 @@ inline std::vector<Plan> candidates(const Gemm& gemm) {
     ++plan.split_k;
   }
   return plans;
+}
+
+inline int choose_tile_rows(const Gemm& gemm) {
+  return gemm.likely_routing().best_tile_rows(kTiles, [&](const Tile& tile) {
+    return step_time(tile, gemm, {}) + Costs{}.step_latency / tile.resident();
+  });
 }
 
 // `forced` is as in SpratProblem.

@@ -30,7 +30,8 @@ struct Stage {
 // Where a warp works.
 struct WarpPlace {
   int warp, lane, slice;
-  int first_channel, first_token;  // Of the warp's strip, and of the tile.
+  int first_channel;  // Of the warp's strip.
+  SpratRowTile rows;
 };
 
 SPRAT_DEVICE int groups_in_chunk(const Gemm& gemm) {
@@ -57,7 +58,8 @@ class StageLoader {
     // A strip past the last panel reads that panel again; its accumulators are dropped.
     const int panel = min(place.first_channel / kPanelChannels, gemm.layout.panels - 1);
     const int strip = place.first_channel % kPanelChannels / kStripChannels;
-    codes_ = gemm.packed + gemm.layout.k_tile_offset(panel, 0) +
+    const uint8_t* packed = gemm.packed_of(place.rows.expert);
+    codes_ = packed + gemm.layout.k_tile_offset(panel, 0) +
              int64_t{first_step * Slices + place.slice} * kChunkBytes + strip * kStripBytes +
              place.lane * kPieceBytes;
 
@@ -65,13 +67,13 @@ class StageLoader {
     const bool scales = byte < kScaleBytes;
     copies_record_ = kScaleBytes && group < groups_in_chunk(gemm) && (scales || gemm.zero_point);
     record_input_ = place.slice * kChunkInputs + group * kSmallestGroup;
-    records_ = gemm.packed + gemm.layout.record_offset(panel, 0) +
+    records_ = packed + gemm.layout.record_offset(panel, 0) +
                (scales ? strip * kScaleBytes + byte
                        : Record::kZerosOffset + strip * kStripChannels + byte - kScaleBytes);
 
-    const int token = place.first_token + threadIdx.x / kStepPieces;
+    const int token = place.rows.begin + threadIdx.x / kStepPieces;
     x_ = gemm.x + token * gemm.x_row_bytes + threadIdx.x % kStepPieces * kPieceBytes;
-    tokens_left_ = gemm.m - token;
+    tokens_left_ = place.rows.end - token;
   }
 
   SPRAT_DEVICE void load_next(Target& stage) {

@@ -6,7 +6,6 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm100a/operands.cuh"
 #include "cuda/sm100a/product.h"
-#include "numeric/experts.h"
 
 namespace sprat::cuda::sm100a {
 namespace {
@@ -54,6 +53,7 @@ struct Backend {
   static constexpr int kDeviceType = SPRAT_GPU;
   static constexpr const char* kLayout = "rows, tiled scales";
   static constexpr const char* kOnlyMx = "it quantizes activations only to MX, within a call";
+  static constexpr const char* kOnlyDense = "it has no kernel for experts";
 
   static constexpr auto probe = probe_product;
 
@@ -67,7 +67,12 @@ struct Backend {
   static void check_support(const SpratWeight& weight, int element, int) {
     format_number(weight);
     check_gpu_limits(weight, element);
+    require(weight.experts == 1, kOnlyDense);
   }
+
+  static int tile_rows(const SpratProblem&) { return 0; }
+  static void route(const SpratRouteJob&, const SpratContext&) { require(false, kOnlyDense); }
+  static void combine(const SpratCombineJob&, const SpratContext&) { require(false, kOnlyDense); }
 
   static int64_t packed_bytes(const SpratWeight& weight) { return MxMatrix(weight).bytes(); }
   static constexpr auto pack = launch_convert<true>;
@@ -117,4 +122,4 @@ struct Backend {
 }  // namespace
 }  // namespace sprat::cuda::sm100a
 
-SPRAT_EXPORT_BACKEND(sprat::ForEachExpert<sprat::cuda::sm100a::Backend>)
+SPRAT_EXPORT_BACKEND(sprat::cuda::sm100a::Backend)

@@ -47,6 +47,8 @@ struct Backend : CommonBackend {
     return "wgmma and TMA, code for " + capability_name(code_architecture(device)) + "a";
   }
 
+  static int tile_rows(const SpratProblem& problem) { return choose_tile_rows(Gemm(problem)); }
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
     const int64_t input_bytes = input_copy_bytes(problem);
     return input_bytes + fixup_bytes(plan_for(Gemm(problem), problem.plan, context));

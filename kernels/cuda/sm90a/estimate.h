@@ -44,7 +44,8 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
                        const Costs& costs = {}) {
   const Tile tile = tile_for(plan.tile, gemm);
   const int usable = machine.usable_by_cluster_size[plan.cluster_size()];
-  const double tiles = plan.grid(gemm).count() * plan.multicast, k_tiles = gemm.layout.k_tiles;
+  const double tiles = gemm.layout.panels * gemm.likely_token_tiles(tile.tokens),
+               k_tiles = gemm.layout.k_tiles;
   // On the busiest multiprocessor: its segments of work, how long each is, how many run at once,
   // and in how many waves.
   const bool is_stream_k = plan.stream_k_tiles > 0;
@@ -66,7 +67,8 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
       std::ceil(waves) * costs.store_token * tile.tokens;
   const double weight_bytes = tile.chunk.k_tile_bytes() + gemm.layout.record_bytes;
   const double x_bytes = tile.input_bytes * kTileK * plan.tokens_taken(gemm) / plan.multicast;
-  const double reading = k_tiles * std::max(gemm.layout.panels * weight_bytes / costs.memory_bytes,
+  const double reading = k_tiles * std::max(gemm.likely_experts() * gemm.layout.panels *
+                                                weight_bytes / costs.memory_bytes,
                                             tiles * (weight_bytes + x_bytes) / costs.l2_bytes);
   double time = overlapped(multiplying, reading);
   if (!has_room) time += costs.cold_start;

@@ -18,18 +18,20 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   const StagedTokenScales<kTile> token_scales(arguments, warp, lane);
   Schedule schedule(arguments);
   DeferredOutput<kTile> output;
+  if (arguments.gemm.is_grouped()) {
+    pdl_wait();
+    if (!schedule.has_more()) return;
+  }
   do {
     const Segment segment = schedule.next();
-    const TileIndex tile = Schedule::place_of(arguments, segment);
-    const int first_channel = tile.channels * kPanelChannels;
-    const int first_token = tile.tokens * arguments.tokens_taken;
-    const Range tokens{first_token + lane_token(lane),
-                       min(first_token + arguments.tokens_taken, arguments.gemm.m)};
+    const Place place = Schedule::place_of(arguments, segment);
+    const int first_channel = place.panel * kPanelChannels;
+    const Range tokens{place.rows.begin + lane_token(lane), place.rows.end};
     pdl_wait();
-    token_scales.fetch(arguments.gemm, first_token);
+    token_scales.fetch(arguments.gemm, place.rows.begin);
     const auto writer = [&](int strip) {
       const int channel = first_channel + warp_channel<kTile>(warp, strip) + lane_channel(lane);
-      return ChannelPairWriter<Decoder>(arguments.gemm, channel);
+      return ChannelPairWriter<Decoder>(arguments.gemm, place.rows.expert, channel);
     };
     // Made now, so that their loads are done by the time that they are needed.
     const ChannelPairWriter<Decoder> writers[] = {writer(0), writer(kTile.strips() - 1)};

@@ -146,7 +146,7 @@ class Mainloop {
   }
 
   // A wgmma takes about as long for 8 tokens as for 32, so the smallest tiles use mma.sync. A whole
-  // stage fits in their registers, and goes back to the producer before it is multiplied.
+  // stage fits in their registers, and goes back to the producer while it is multiplied.
   SPRAT_DEVICE void run_by_warp(int k_tiles, TileAccumulators& totals) {
     using FewTokenDecoder = typename ForFewTokens<Decoder>::type;
     constexpr int kTokenFragments = kTile.tokens / kFragmentTokens;
@@ -172,8 +172,6 @@ class Mainloop {
           if (input % kLoad == 0) operands.load_x(x[input / kLoad][t], input, t * kFragmentTokens);
         }
       }
-      release(ring_.stage());
-      ring_.advance();
 #pragma unroll
       for (int first = 0; first < kTileK; first += Span) {
         const auto& group = decoders[first / Span];
@@ -182,6 +180,8 @@ class Mainloop {
 #pragma unroll
         for (int index = 0; index < Span / kStep * kStrips; ++index) {
           const int input = first + index / kStrips * kStep, strip = index % kStrips;
+          // The fence waits for the loads, so it comes once they have had time to land.
+          if (input == kTileK / 2 && strip == 0) release(ring_.stage());
           typename Atom::Operand weights;
           decode(group[strip], words[input / kChunkInputs][strip], input % kChunkInputs / kStep,
                  weights);
@@ -199,6 +199,7 @@ class Mainloop {
           }
         }
       }
+      ring_.advance();
     }
   }
 

@@ -59,6 +59,7 @@ inline Plan without_room(const Plan& plan, const Gemm& gemm, const Machine& mach
 inline Plan in_even_waves(const Plan& plan, const Gemm& gemm, const Device& device) {
   constexpr int kFewestKTiles = 32, kFewestStages = 4;
   const int tiles = gemm.layout.panels, places = 2 * device.multiprocessors;
+  if (gemm.is_grouped()) return plan;
   if (!kTiles[plan.tile].is_small() || tiles <= places || gemm.layout.k_tiles < kFewestKTiles)
     return plan;
   Plan even{plan.tile, 1, 1, 4, int(ceil_div(tiles, ceil_div(tiles, places)))};

@@ -28,6 +28,8 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
     }
   }
 
+  // Stream-K needs to know the tiles, and would make a row's bits depend on its place.
+  if (gemm.is_grouped()) return;
   // Shallower rings beat stream-K, if they have room for all the tiles at once.
   if (tiles > multiprocessors * tile.least_resident &&
       tiles <= multiprocessors * tile.most_resident)
@@ -48,16 +50,26 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
 // The plans that the estimate chooses among.
 inline std::vector<Plan> candidates(const Gemm& gemm, const Machine& machine) {
   std::vector<Plan> plans;
+  const int rows = gemm.is_grouped() ? gemm.routing.tile_rows : gemm.m;
+  require(gemm.routing.tile_rows <= std::end(kTiles)[-1].tokens, kNoSuchPlan);
   for (int number = 0; number < int(std::size(kTiles)); ++number) {
     // The smallest tiles are for a whole batch that small, not for slices of a larger one.
-    if (kTiles[number].is_small() && kTiles[number].tokens < gemm.m) continue;
+    if ((kTiles[number].is_small() || gemm.is_grouped()) && kTiles[number].tokens < rows) continue;
     for_each_plan(number, gemm, machine, [&](Plan plan) {
       plan.stages = stage_count(plan, gemm, machine.device);
       if (plan.stages >= 2) plans.push_back(plan);
     });
-    if (kTiles[number].tokens >= gemm.m) break;
+    if (kTiles[number].tokens >= rows) break;
   }
   return plans;
+}
+
+inline int choose_tile_rows(const Gemm& gemm) {
+  return gemm.likely_routing().best_tile_rows(kTiles, [&](const Tile& tile) {
+    return gemm.layout.k_tiles *
+               k_tile_time(tile.with(gemm.layout.chunk, gemm.input_bytes()), gemm, {}) +
+           Costs{}.store_token * tile.tokens;
+  });
 }
 
 // A candidate as it is launched.

@@ -16,14 +16,21 @@ class Producer {
 
   SPRAT_DEVICE void run() {
     Schedule schedule(arguments_);
+    prefetch_map(arguments_.x_map);
+    if (gemm_.is_grouped()) {
+      // The fence keeps an earlier layer's tiles from being read out of L1.
+      gemm_.routing.is_settled ? __threadfence() : pdl_wait();
+      if (!schedule.has_more()) return;
+    }
     Range k_tiles = aim_at(schedule.next());
     // Memory stays busy while the last kernel drains. Only a prefetch is safe this early: that
     // kernel may be writing these very weights, and L2 would still end up with what it wrote.
-    prefetch_map(arguments_.x_map);
     prefetch(k_tiles.begin, min(kPrefetchKTiles, k_tiles.end - k_tiles.begin));
     pdl_wait();
 
-    const uint64_t policy = l2_policy(arguments_.grid.token_tiles == 1);
+    // An expert with so few rows to a tile seldom has a second one.
+    const uint64_t policy = l2_policy(arguments_.grid.token_tiles == 1 ||
+                                      (gemm_.is_grouped() && kTile.warpgroups == 1));
     while (true) {
       for (int input = k_tiles.begin * kTileK; input < k_tiles.end * kTileK;
            input += kTile.stage_inputs()) {
@@ -40,12 +47,13 @@ class Producer {
 
  private:
   SPRAT_DEVICE Range aim_at(Segment segment) {
-    const TileIndex tile = Schedule::place_of(arguments_, segment);
-    first_token_ = tile.tokens * arguments_.tokens_taken;
-    codes_ = gemm_.packed + gemm_.layout.k_tile_offset(tile.channels, 0);
-    records_ = gemm_.packed + gemm_.layout.record_offset(tile.channels, 0);
+    const auto [panel, rows] = Schedule::place_of(arguments_, segment);
+    const uint8_t* packed = gemm_.packed_of(rows.expert);
+    first_token_ = rows.begin;
+    codes_ = packed + gemm_.layout.k_tile_offset(panel, 0);
+    records_ = packed + gemm_.layout.record_offset(panel, 0);
     if (gemm_.layout.channel_scale_bytes) {
-      prefetch_to_l2(gemm_.channel_scales + tile.channels * kPanelChannels,
+      prefetch_to_l2(gemm_.channel_scales_of(rows.expert) + panel * kPanelChannels,
                      kPanelChannels * sizeof(float));
     }
     return segment.k_tiles;

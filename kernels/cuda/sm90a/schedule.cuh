@@ -10,6 +10,12 @@ struct Segment {
   Range k_tiles;  // Of K.
 };
 
+// What a CTA takes of a segment's tile.
+struct Place {
+  int panel;
+  SpratRowTile rows;
+};
+
 // Whole tiles are dealt out in turn. The stream-K tiles are laid end to end, and each cluster takes
 // an equal range of their K, from its far end backwards. A tile's early parts are the first thing
 // that their clusters compute, and so are ready by the time that the one with its last part, which
@@ -22,11 +28,18 @@ class Schedule {
 
   SPRAT_DEVICE static int cluster() { return __clusterIdx().x; }
 
-  // This CTA's panel and tile of tokens.
-  SPRAT_DEVICE static TileIndex place_of(const Arguments& arguments, Segment segment) {
-    const TileIndex tile = arguments.grid[segment.tile];
+  // A grouped GEMM's is known only once its slots have been routed.
+  SPRAT_DEVICE static TileGrid grid(const Arguments& arguments) {
+    TileGrid grid = arguments.grid;
+    if (arguments.gemm.is_grouped()) grid.token_tiles = *arguments.gemm.routing.tile_count;
+    return grid;
+  }
+
+  SPRAT_DEVICE static Place place_of(const Arguments& arguments, Segment segment) {
+    const TileIndex tile = grid(arguments)[segment.tile];
     const int multicast = arguments.plan.multicast;
-    return {tile.channels * multicast + int(blockIdx.x & (multicast - 1)), tile.tokens};
+    return {tile.channels * multicast + int(blockIdx.x & (multicast - 1)),
+            arguments.gemm.row_tile(tile.tokens, arguments.tokens_taken)};
   }
 
   SPRAT_DEVICE static int rank(const Arguments& arguments) {
@@ -34,7 +47,7 @@ class Schedule {
   }
 
   SPRAT_DEVICE static int whole_tiles(const Arguments& arguments) {
-    return arguments.grid.count() - arguments.plan.stream_k_tiles;
+    return grid(arguments).count() - arguments.plan.stream_k_tiles;
   }
 
   SPRAT_DEVICE static Range range_of(const Arguments& arguments, int cluster) {

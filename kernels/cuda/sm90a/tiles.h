@@ -96,13 +96,14 @@ struct Plan {
     // taller ones.
     const bool is_tall = gemm.input_bytes() == 1 && int64_t{gemm.n} * gemm.k > 32 << 20;
     const int raster_group = ceil_div(is_tall ? 2048 : 1024, tokens);
-    return {gemm.layout.panels / multicast, ceil_div(gemm.m, tokens), raster_group};
+    return {gemm.layout.panels / multicast, gemm.token_tiles(tokens), raster_group};
   }
 
   // The tokens that each tile really takes. They are dealt evenly, because the copy engine is slow
   // to fill rows that lie outside x. A stage's other rows hold junk, whose accumulators are
   // dropped.
   int tokens_taken(const Gemm& gemm) const {
+    if (gemm.is_grouped()) return gemm.routing.tile_rows;
     const int even_share = round_up(ceil_div(gemm.m, grid(gemm).token_tiles), 2);
     return at_most(even_share, gemm.m);
   }

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sprat.calibration.stages import Stage, layer_input
+from sprat.nn.float_experts import FloatExperts
 
 
 @dataclass
@@ -19,23 +20,25 @@ class Hessian:
     tokens: int = 0
 
 
-def hessians_of(model: nn.Module, stage: Stage) -> dict[str, Hessian]:
-    """A layer that gets no input is left out."""
-    hessians: dict[str, Hessian] = {}
+def samples_of(model: nn.Module, stage: Stage) -> dict[str, Any]:
+    """A linear layer's Hessian, or the arguments of experts' calls. One with none is left out."""
+    samples: dict[str, Any] = {}
+
+    def keep(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        samples.setdefault(name, []).append([t.clone() for t in (*args, *kwargs.values())[:2]])
 
     def add(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = layer_input(args, kwargs)
         x = x.reshape(-1, x.shape[-1]).float()
-        if name not in hessians:
-            hessians[name] = Hessian(x.new_zeros(x.shape[1], x.shape[1]))
-        hessians[name].matrix.addmm_(x.T, x)
-        hessians[name].tokens += len(x)
+        if name not in samples:
+            samples[name] = Hessian(x.new_zeros(x.shape[1], x.shape[1]))
+        samples[name].matrix.addmm_(x.T, x)
+        samples[name].tokens += len(x)
 
     with contextlib.ExitStack() as hooks:
         for name in stage.layers:
-            hook = functools.partial(add, name)
-            hooks.enter_context(
-                model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
-            )
+            layer = model.get_submodule(name)
+            hook = functools.partial(keep if FloatExperts.of(layer) else add, name)
+            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
         stage.run()
-    return hessians
+    return samples

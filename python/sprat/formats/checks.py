@@ -47,7 +47,7 @@ def check_pruning(weight: torch.Tensor | None, scheme: Scheme, prune: str | None
         raise ValueError(f"{scheme.format} is dense, so it cannot be pruned; the 2:4 formats can")
     if prune or not scheme.is_sparse or weight is None or weight.is_meta:
         return
-    if not is_two_of_four(weight):
+    if not is_two_of_four(weight.flatten(0, -2)):
         raise ValueError(
             "the weight is not 2:4. Give sprat.quantize some calibration batches, or ask for "
             'prune="magnitude", which ruins most models'

@@ -1,5 +1,8 @@
 """The arithmetic that every back end is held to."""
 
+import functools
+from collections.abc import Callable, Iterator
+
 import torch
 import torch.nn.functional as F
 
@@ -7,7 +10,8 @@ from sprat.formats.activations import ACTIVATIONS
 from sprat.formats.blocks import quantize_to_mx
 from sprat.formats.by_token import quantize_activations
 from sprat.formats.codes import unscaled_values
-from sprat.formats.spec import CHANNEL_SCALES
+from sprat.formats.experts import ExpertWeights
+from sprat.formats.spec import CHANNEL_SCALES, INPUT_ORDER
 from sprat.formats.weight import QuantizedWeight
 
 # fp32 adds this many products of int8s exactly.
@@ -35,6 +39,38 @@ def reference_linear(
     if CHANNEL_SCALES in weight.tensors:
         y *= weight.tensors[CHANNEL_SCALES].flatten()
     return ACTIVATIONS[activation](y if bias is None else y + bias.float())
+
+
+def reference_experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    experts: ExpertWeights,
+    gating: Callable[[torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """In fp32, from [T, H] and [T, top_k]. Each GEMM's result is rounded to x's type."""
+    terms = x.new_zeros((*ids.shape, x.shape[1]), dtype=torch.float32)
+    ups, downs = experts.up.unbind(), experts.down.unbind()
+    for expert, slots in slots_of_experts(ids, len(ups)):
+        y = x[slots[0]]
+        for weight, bias, finish in (
+            (ups[expert], experts.up_bias, gating),
+            (downs[expert], experts.down_bias, ACTIVATIONS[None]),
+        ):
+            y = y[:, weight.tensors[INPUT_ORDER]] if INPUT_ORDER in weight.tensors else y
+            y = finish(reference_linear(y, weight, None if bias is None else bias[expert]))
+            y = y.to(x.dtype)
+        terms[slots] = y.float() * weights[slots][:, None].float()
+    return functools.reduce(torch.add, terms.unbind(1))
+
+
+def slots_of_experts(
+    ids: torch.Tensor, experts: int
+) -> Iterator[tuple[int, tuple[torch.Tensor, ...]]]:
+    """Each expert that has any, with their indices in `ids`. This waits for the device."""
+    for expert in ids.unique().tolist():
+        if 0 <= expert < experts:
+            yield expert, torch.where(ids == expert)
 
 
 def _integer_sums(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from sprat.formats import checks
 from sprat.formats.codes import nearest_codes, unscaled_values
+from sprat.formats.elements import Element
 from sprat.formats.scheme import Scheme
 from sprat.formats.slicing import input_run, input_run_spec
 from sprat.formats.spec import CHANNEL_SCALES, CODES, INPUT_ORDER, SCALES, WeightSpec
@@ -41,12 +42,7 @@ class QuantizedWeight:
         """Rounds to the nearest codes. The options are those of `sprat.quantize`."""
         if not isinstance(weight, torch.Tensor):
             raise TypeError(f"the weight must be a tensor, not {type(weight).__name__}")
-        if weight.dim() == 3:
-            experts = [
-                QuantizedWeight.from_float(w, format, prune=prune, **options) for w in weight
-            ]
-            return QuantizedWeight.stack(experts)
-        if weight.dim() != 2:
+        if weight.dim() not in (2, 3) or weight.shape[:-2] == (0,):
             raise ValueError(f"the weight must be [N, K] or [E, N, K], not {list(weight.shape)}")
         spec = WeightSpec.for_float(weight, format, options)
         checks.check_float_weight(weight, spec.scheme)
@@ -171,8 +167,15 @@ class QuantizedWeight:
 
 
 def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> QuantizedWeight:
-    """For a weight that has been checked already."""
-    return QuantizedWeight(spec, nearest_codes(weight, spec))
+    """For a weight, or a stack of them, that has been checked already."""
+    if weight.dim() == 2:
+        return QuantizedWeight(spec, nearest_codes(weight, spec))
+    if spec.scheme.block_scale == Element.E4M3:  # Each has a scale for the whole of it.
+        return QuantizedWeight.stack([quantize_weight(expert, spec) for expert in weight])
+    rows = weight.flatten(0, 1)
+    tensors = nearest_codes(rows, replace(spec, out_features=len(rows)))
+    tensors = {name: torch.unflatten(t, 0, weight.shape[:2]) for name, t in tensors.items()}
+    return QuantizedWeight(spec, tensors, len(weight))
 
 
 def _first_of_alike(weights: Sequence[QuantizedWeight], verb: str) -> QuantizedWeight:

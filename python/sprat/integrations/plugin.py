@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from sprat.integrations.config import SpratConfig
 from sprat.integrations.quantizer import SpratQuantizer
 from sprat.integrations.save import earlier_save, write
 from sprat.nn import shards
-from sprat.nn.linear import Linear
+from sprat.nn.packed import PackedLayer
 
 _Model, _get_hf_quantizer = modeling_utils.PreTrainedModel, modeling_utils.get_hf_quantizer
 _save_pretrained, _num_parameters = _Model.save_pretrained, _Model.num_parameters
@@ -38,7 +39,7 @@ def save_pretrained(
 ) -> Any:
     shards.refuse_saving(self)
     has_adapter = getattr(self, "_hf_peft_config_loaded", False)  # Then only that is saved.
-    if has_adapter or not any(isinstance(module, Linear) for module in self.modules()):
+    if has_adapter or not any(isinstance(module, PackedLayer) for module in self.modules()):
         if isinstance(getattr(self.config, "quantization_config", None), SpratConfig):
             self = copy.copy(self)  # A float model may have a quantized one's config.
             self.config = copy.copy(self.config)
@@ -53,7 +54,7 @@ def save_pretrained(
 
 @functools.wraps(_num_parameters)
 def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
-    frozen = sum(m.in_features * m.out_features for m in self.modules() if isinstance(m, Linear))
+    frozen = sum(math.prod(m._shape) for m in self.modules() if isinstance(m, PackedLayer))
     return _num_parameters(self, only_trainable, *args, **kwargs) + frozen * (not only_trainable)
 
 

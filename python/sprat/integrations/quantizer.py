@@ -98,8 +98,9 @@ class SpratQuantizer(HfQuantizer):  # type: ignore[misc]
         # One at a time, so that the portable and the packed weights are never both held whole.
         for names in choice.names_of_modules(model).values():
             if found := [done.pop(name) for name in names if name in done]:
+                weights = sum(p.numel() for p in model.get_submodule(names[0]).parameters())
                 swap.replace(model, names, *found.pop())
-                release_temporaries(model.get_submodule(names[0]).weight.numel())
+                release_temporaries(weights)
         # Mamba rounds otherwise under this flag of transformers. Only flash attention needs it.
         for part in filter(choice.is_transformers_model, model.modules()):
             if "flash" not in str(part.config._attn_implementation):

@@ -7,23 +7,24 @@ import torch
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn import choice, swap
-from sprat.nn.float_layers import float_weight, is_transposed
+from sprat.nn.replaceable import Replaceable
 
 
 class Quantizing:
     def __init__(self, model: Any, request: Any) -> None:
         self._model, self._request, self._errors = model, request, list[Exception]()
-        self._layers = {
-            n: model.get_submodule(n) for n in choice.layers_to_replace(model, request.skip)
-        }
+        names = choice.layers_to_replace(model, request.skip)
+        self._layers = {name: Replaceable(model.get_submodule(name)) for name in names}
         ties = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self.bytes_a_weight: dict[str, float] = {}  # Of each that is quantized as it arrives.
+        self._weights: dict[str, QuantizedWeight] = {}
         self.done: dict[str, Any] = {}
         for name, layer in self._layers.items():
-            with swap.naming(name):
-                spec = WeightSpec.for_float(float_weight(layer), request.format, request._options())
-            if f"{name}.weight" not in ties:
-                self.bytes_a_weight[f"{name}.weight"] = spec.size_in_bytes / layer.weight.numel()
+            for part, weight in layer.weights().items():
+                with swap.naming(name):
+                    spec = WeightSpec.for_float(weight, request.format, request._options())
+                if (key := f"{name}.{part}") not in ties:
+                    self.bytes_a_weight[key] = spec.size_in_bytes / weight.shape[-2:].numel()
         choice.warn_of_float_experts(model)
 
     def convert(self, tensors: dict[str, Any], **_: Any) -> dict[str, torch.Tensor]:
@@ -31,7 +32,7 @@ class Quantizing:
         results = {key: t[0] if isinstance(t, list) else t for key, t in tensors.items()}
         for key in results.keys() & self.bytes_a_weight.keys():
             try:
-                self._quantize(key.removesuffix(".weight"), results[key])
+                self._quantize(key, results[key])
             except ValueError as error:  # transformers would raise its own, without the cause.
                 self._errors.append(error)
             results[key] = results[key].new_empty(()).expand(results[key].shape)
@@ -42,12 +43,16 @@ class Quantizing:
         if self._errors:
             raise self._errors[0]
         for name, layer in self._layers.items():
-            if name not in self.done and f"{name}.weight" not in missing:
-                self._quantize(name, layer.weight)
-        swap.untie(self._model, {self._layers[name] for name in self.done})
+            keys = [f"{name}.{part}" for part in layer.weights()]
+            if missing.isdisjoint(keys):
+                for key in set(keys) - self._weights.keys():
+                    self._quantize(key, self._model.get_parameter(key))
+                self.done[name] = layer.joined([*map(self._weights.pop, keys)]), None
+        swap.untie(self._model, {self._layers[name].module for name in self.done})
 
-    def _quantize(self, name: str, saved: torch.Tensor) -> None:
-        weight, request = saved.t() if is_transposed(self._layers[name]) else saved, self._request
+    def _quantize(self, key: str, saved: torch.Tensor) -> None:
+        name, request = key.rpartition(".")[0], self._request
+        weight = self._layers[name].oriented(saved)
         with swap.naming(name):
             options = request._options() | {"prune": request.prune}
-            self.done[name] = QuantizedWeight.from_float(weight, request.format, **options), None
+            self._weights[key] = QuantizedWeight.from_float(weight, request.format, **options)

@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import re
 import warnings
 from typing import Any, NamedTuple, Self
 
@@ -12,8 +11,11 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from sprat.checkpoints.opening import Checkpoint, SavedTensor
 from sprat.checkpoints.schemes.base import FLOATS, SavedLayer
+from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.checkpoints.schemes.methods import scheme_of
+from sprat.integrations.reading_experts import ExpertsSource
 from sprat.nn import choice, swap
+from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import is_replaceable, is_transposed
 from sprat.nn.scaled_activation import ScaledActivation
 
@@ -43,6 +45,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._written, self._told = set(choice.written_layers(model)), set[str]()
         self._sources: dict[str, _Source] = {}  # By the first weight that each fills.
+        self._experts: dict[str, ExpertsSource] = {}  # Likewise.
         self._first_weights: dict[str, str] = {}  # Of each key, as the renamings leave it.
         self._reads: dict[str, list[Any]] = {}
         self.bytes_a_weight: dict[str, float] = {}
@@ -54,13 +57,17 @@ class Reading(WeightConverter):  # type: ignore[misc]
         saved: dict[str, dict[str, SavedTensor]] = {name: {} for name in listed or ()}
         for key, tensor in self._checkpoint.tensors.items():
             saved.setdefault(key.rpartition(".")[0], {})[key.rpartition(".")[2]] = tensor
-        if listed is not None and saved.keys() <= self._modules.keys():
+        stacks = {name for name, tensor in model.named_parameters() if tensor.dim() == 3}
+        if listed is not None and saved.keys() <= self._modules.keys() | stacks:
             conversions = []  # sprat saved it in today's names and layouts.
         self._renamings = [copy.deepcopy(c) for c in conversions if isinstance(c, WeightRenaming)]
         self._converters = [copy.deepcopy(c) for c in conversions if isinstance(c, WeightConverter)]
         activations = {f"{n}.scales": n for n, m in self._modules.items() if not [*m.parameters()]}
         self._known = activations | model.state_dict()
+        taken = self._add_experts() if self._scheme else set()
         for name, parts in saved.items():
+            if parts and taken.issuperset(f"{name}.{part}" for part in parts):
+                continue
             if self._scheme and self._scheme.is_quantized(name, parts):
                 self._add_source(name, parts)
             elif "weight" in parts and parts["weight"].get_dtype().startswith(("F8", "I", "U")):
@@ -68,7 +75,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
             elif "scales" in parts and (act := activations.get(self._rename(f"{name}.scales")[0])):
                 scales = torch.empty(parts["scales"].get_shape(), dtype=model.dtype, device="meta")
                 model.set_submodule(act, ScaledActivation(self._modules[act], scales))
-        if self._scheme and listed is None and not self._sources:
+        if self._scheme and listed is None and not (self._sources or self._experts):
             raise ValueError("it has quantization settings, but no quantized layer")
         filled = {self._modules[name] for source in self._sources.values() for name in source.rows}
         swap.untie(model, set(filter(is_replaceable, filled)))
@@ -86,11 +93,36 @@ class Reading(WeightConverter):  # type: ignore[misc]
             name, pattern = rename_source_key(key, [], [], *where)
         return name, next((c for c in self._converters if pattern in c.source_patterns), None)
 
+    def _add_experts(self) -> set[str]:
+        """Returns the keys that they take."""
+        layers: dict[str, SavedExperts] = {}
+        for key, tensor in self._checkpoint.tensors.items():
+            if name := SavedExperts.layer_of(key):
+                layers.setdefault(name, SavedExperts(name)).add(key, tensor)
+        for saved in layers.values():
+            tries = (
+                f"{saved.name}.{end}" for end in ("down_proj", "0.down_proj.weight", "0.w2.weight")
+            )
+            key = next((k for k, _ in map(self._rename, tries) if k in self._known), "")
+            name = key.removesuffix(".down_proj")
+            if name == key or not saved.is_quantized(self._scheme):
+                continue
+            if (floats := FloatExperts.of(self._modules[name])) is None:
+                kind = type(self._modules[name]).__name__
+                raise ValueError(f"sprat has no kernel for {saved.name}, which is a {kind}")
+            source = self._experts[key] = ExpertsSource(saved, name, floats)
+            for part in saved.tensors:
+                self._first_weights[rename_source_key(part, self._renamings, [])[0]] = key
+            size = sum(tensor.size_in_bytes for tensor in saved.tensors.values())
+            count = sum(weight.numel() for weight in floats.weights)
+            self.bytes_a_weight |= dict.fromkeys(source.keys, size / max(count, 1))
+        return {key for source in self._experts.values() for key in source.saved.tensors}
+
     def _add_source(self, name: str, parts: dict[str, SavedTensor]) -> None:
         key, converter = self._rename(f"{name}.weight")
         first = self._modules.get(key.removesuffix(".weight"))
-        if first is None and re.search(r"experts\.\d+\.", name):
-            raise ValueError(f"sprat has no kernel for quantized experts, such as {name}")
+        if first is None and key in self._known and "expert" in name:
+            raise ValueError(f"sprat cannot read experts that are saved as {name} is")
         if key not in self._known and parts:  # transformers reports its tensors as unexpected.
             return
         if first is None or not parts or self._known[key].dim() != 2:
@@ -129,7 +161,10 @@ class Reading(WeightConverter):  # type: ignore[misc]
 
     def convert(self, first: str, **_: Any) -> dict[str, torch.Tensor]:
         # transformers reads the least of the layer's tensors, which shows its device and dtype.
-        source, like = self._sources[first], min(self._reads.pop(first))[2]()
+        like = min(self._reads.pop(first))[2]()
+        if first in self._experts:
+            return self._convert_experts(self._experts.pop(first), like)
+        source = self._sources[first]
         tensors = {part: tensor[...] for part, tensor in source.parts.items()}
         kinds = [kind.__name__ for kind in type(self._modules[min(source.rows)]).__mro__]
         saved = SavedLayer(tensors, source.shape, [source.name, *source.rows], kinds)
@@ -148,11 +183,22 @@ class Reading(WeightConverter):  # type: ignore[misc]
                 results[f"{name}.weight"] = like.new_empty(()).expand(layer.weight.shape)
             if bias is not None and bias.any():  # AutoGPTQ gave every layer one.
                 layer.bias = results[f"{name}.bias"] = nn.Parameter(bias[rows].to(like))
+        self._tell(caveats)
+        release_temporaries(source.shape[0] * source.shape[1])
+        return results
+
+    def _convert_experts(self, source: ExpertsSource, like: torch.Tensor) -> dict[str, Any]:
+        weights, results = source.read(self._scheme, like)
+        if weights:
+            self.done[source.name] = weights, None
+        self._tell(source.saved.caveats)
+        release_temporaries(source.floats.weights[0].numel())
+        return results
+
+    def _tell(self, caveats: set[str]) -> None:
         for caveat in sorted(caveats - self._told):
             warnings.warn(f"sprat: in this checkpoint, {caveat}", stacklevel=1)
         self._told |= caveats
-        release_temporaries(source.shape[0] * source.shape[1])
-        return results
 
     def settle(self, missing: set[str]) -> None:
         """Ties what the checkpoint has under another name."""

@@ -16,8 +16,11 @@ from sprat.checkpoints.publishing import publishing
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY, is_manifest, manifest_of
 from sprat.formats.spec import ELEMENT, INPUT_ORDER
 from sprat.nn import choice, shards, swap
+from sprat.nn.experts import Experts
+from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
+from sprat.nn.packed import PackedLayer
 from sprat.nn.scaled_activation import ScaledActivation
 
 SHARD_SIZE = "5GB"
@@ -56,9 +59,9 @@ def write(model: Any, folder: Path, state_dict: Any = None, notes: Any = None, *
 
 def describe(model: Any) -> dict[str, Any]:
     """In the oldest version that can hold the model, so that the most releases open it."""
-    is_scaled = any(isinstance(module, ScaledActivation) for module in model.modules())
-    layers = {name: layer._options() for name, layer in _modules_of(model, Linear).items()}
-    manifest, kind = manifest_of(layers, version=2 if is_scaled else 1), type(model)
+    version = 3 if _modules_of(model, Experts) else 2 if _modules_of(model, ScaledActivation) else 1
+    layers = {name: layer._options() for name, layer in _modules_of(model, PackedLayer).items()}
+    manifest, kind = manifest_of(layers, version), type(model)
     base: Any = next(base for base in kind.__mro__ if base.__module__.startswith("transformers."))
     is_alike = base is not kind and base.forward is kind.forward
     return manifest | ({"base_architecture": base.__name__} if is_alike else {})
@@ -98,23 +101,25 @@ def _as_it_would_reopen(model: Any) -> Any:
 
 
 def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
-    layers, places = _modules_of(model, Linear), _modules_of(blank, object)
+    layers, places = _modules_of(model, PackedLayer), _modules_of(blank, object)
     with contextlib.ExitStack() as hooks:
         for layer in set(layers.values()):
             hooks.enter_context(layer.register_state_dict_post_hook(_move_to_host))
         state = state or model.state_dict()
     tensors = {n: t.as_subclass(torch.Tensor) for n, t in state.items() if not n.endswith(ELEMENT)}
     has, wanted = ({n: list(t.shape) for n, t in s.items()} for s in (tensors, blank.state_dict()))
+    replaced = _modules_of(model, Linear) | _modules_of(model, Experts)
+    for name, layer in replaced.items():
+        for key in _check_place(name, layer, places.get(name, blank)):
+            del wanted[f"{name}.{key}"]
     for name, layer in layers.items():
-        place = places.get(name, blank)
-        if not is_replaceable(place) or float_weight(place).shape != layer.weight.shape:
-            raise ValueError(f"cannot save {name}: the model's config has no such linear layer")
-        wanted |= {f"{name}.{key}": list(p.shape) for key, p in layer._spec.parts().items()}
+        stack, parts = list(layer._shape[:-2]), layer._spec.parts()
+        wanted |= {f"{name}.{key}": [*stack, *part.shape] for key, part in parts.items()}
         wanted |= {key: has[key] for key in (f"{name}.bias", f"{name}.{INPUT_ORDER}") if key in has}
     for name in sorted(has.keys() | wanted.keys()):
         if (ours := has.get(name)) != (theirs := wanted.get(name)):
             raise ValueError(f"cannot save {name}: its shape is {ours}, but by the config {theirs}")
-    swap.untie(blank, {places[name] for name in layers})
+    swap.untie(blank, {places[name] for name in replaced})
     # transformers will tie some again. Whatever else shares memory is copied.
     distinct, storages, ties = {}, set(), blank.all_tied_weights_keys
     for name, tensor in tensors.items():
@@ -127,7 +132,24 @@ def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
     return distinct
 
 
-def _move_to_host(layer: Linear, state: dict[str, torch.Tensor], prefix: str, _: Any) -> None:
+def _check_place(name: str, layer: Linear | Experts, place: Any) -> list[str]:
+    """Returns the float layer's keys that the quantized one does without."""
+    if isinstance(layer, Linear):
+        if not is_replaceable(place) or float_weight(place).shape != layer._shape:
+            raise ValueError(f"cannot save {name}: the model's config has no such linear layer")
+        return []
+    floats, held = FloatExperts.of(place), (layer._up, layer.down_proj)
+    ours = layer._gating, [part._shape for part in held], [part.bias is None for part in held]
+    if not floats or ours != (
+        floats.gating,
+        [weight.shape for weight in floats.weights],
+        [bias is None for bias in floats.biases],
+    ):
+        raise ValueError(f"cannot save {name}: the model's config has no such experts")
+    return list(place.state_dict())
+
+
+def _move_to_host(layer: PackedLayer, state: dict[str, torch.Tensor], prefix: str, _: Any) -> None:
     """A layer at a time, since a GPU may have no room for a second copy of the model."""
     if not layer._packed.is_meta:
         state |= {prefix + name: state[prefix + name].cpu() for name in layer._spec.parts()}

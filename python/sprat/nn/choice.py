@@ -1,4 +1,4 @@
-"""Which of a model's linear layers are quantized."""
+"""Which of a model's layers are quantized."""
 
 import re
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import is_replaceable
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|score)|qa_outputs")
@@ -30,7 +31,7 @@ def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str,
     chosen = [
         its_names
         for module, its_names in names.items()
-        if is_replaceable(module) and module not in in_float
+        if module not in in_float and (is_replaceable(module) or FloatExperts.of(module))
         if not any(matches(its_names, pattern) for pattern in patterns)
     ]
     if not chosen:
@@ -60,14 +61,19 @@ def written_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def warn_of_float_experts(model: nn.Module) -> None:
-    """transformers holds all of a layer's experts as one tensor, which is no linear layer."""
-    stacks = {name: p for name, p in model.named_parameters() if p.dim() == 3 and "expert" in name}
-    if stacks:
-        kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in stacks})
-        share = sum(p.numel() for p in stacks.values()) / sum(p.numel() for p in model.parameters())
+    """Of those whose code computes something that `sprat.Experts` does not."""
+    kinds, weights = set(), 0
+    for name, module in model.named_modules():
+        stacks = [p.numel() for p in module.parameters(recurse=False) if p.dim() == 3]
+        is_of_experts = "expert" in f"{name} {type(module).__name__}".lower()
+        if stacks and is_of_experts and not FloatExperts.of(module):
+            kinds.add(type(module).__name__)
+            weights += sum(stacks)
+    if kinds:
+        share = weights / sum(p.numel() for p in model.parameters())
         warnings.warn(
-            f"sprat: the experts are not linear layers, so {' and '.join(kinds)} are left in "
-            f"float: {share:.0%} of the float weights",
+            f"sprat: no kernel computes what {' or '.join(sorted(kinds))} does, so those experts "
+            f"are left in float: {share:.0%} of the float weights",
             stacklevel=3,
         )
 

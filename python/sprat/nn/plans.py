@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from torch import nn
 
+from sprat.formats.experts import inner_run
 from sprat.formats.slicing import input_run_spec
 from sprat.nn.choice import matches
+from sprat.nn.experts import Experts
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
 from sprat.nn.shards import Shard
 from sprat.nn.swap import attachments
 
-COLUMN, ROW = "column", "row"
+COLUMN, ROW, INNER, EXPERT = "column", "row", "inner", "expert"
 _LLAMA_ATTENTION = {"q_proj": COLUMN, "k_proj": COLUMN, "v_proj": COLUMN, "o_proj": ROW}
 _LLAMA_MLP = {"gate_proj": COLUMN, "up_proj": COLUMN, "down_proj": ROW}
 _WHOLE_SIZES = ("num_heads", "num_attention_heads", "num_key_value_heads", "hidden_size")
@@ -48,14 +50,23 @@ def _is_layer(module: nn.Module | None) -> bool:
 
 
 def _planned_splits(model: nn.Module, plan: Mapping[str, str]) -> dict[str, Split]:
-    layers = [name for name, module in model.named_modules() if _is_layer(module)]
     splits: dict[str, Split] = {}
     for pattern, way in plan.items():
-        if way not in (COLUMN, ROW):
-            raise ValueError(f"the plan for {pattern!r} must be 'column' or 'row'; got {way!r}")
-        names = [name for name in layers if matches([name], pattern)]
+        if way not in (COLUMN, ROW, INNER, EXPERT):
+            raise ValueError(
+                f"the plan for {pattern!r} must be 'column' or 'row', or for experts 'inner' or "
+                f"'expert'; got {way!r}"
+            )
+        is_linear = way in (COLUMN, ROW)
+        names = [
+            name
+            for name, module in model.named_modules()
+            if (_is_layer(module) if is_linear else isinstance(module, Experts))
+            if matches([name], pattern)
+        ]
         if not names:
-            raise ValueError(f"the plan names {pattern!r}, which is no linear layer of the model")
+            kind = "linear layer" if is_linear else "sprat.Experts"
+            raise ValueError(f"the plan names {pattern!r}, which is no {kind} of the model")
         splits = dict.fromkeys(names, Split(way)) | splits
     return splits
 
@@ -63,6 +74,8 @@ def _planned_splits(model: nn.Module, plan: Mapping[str, str]) -> dict[str, Spli
 def _llama_splits(model: nn.Module) -> dict[str, Split]:
     splits: dict[str, Split] = {}
     for prefix, module in model.named_modules():
+        if isinstance(module, Experts):
+            splits[prefix] = Split(INNER)
         children = dict(module.named_children())
         for ways in (_LLAMA_ATTENTION, _LLAMA_MLP):
             if not all(_is_layer(children.get(name)) for name in ways):
@@ -93,6 +106,10 @@ def _fixed_sizes(module: nn.Module) -> list[str]:
 def _refusal(model: nn.Module, splits: dict[str, Split], count: int) -> str:
     for name, (way, head) in splits.items():
         layer = model.get_submodule(name)
+        if isinstance(layer, Experts):
+            if cause := _experts_refusal(layer, way, count):
+                return f"in {name}, {cause}"
+            continue
         weight = layer.weight if isinstance(layer, Linear) else float_weight(layer)
         features = weight.shape[way == ROW]
         if features % (count * head):
@@ -103,4 +120,15 @@ def _refusal(model: nn.Module, splits: dict[str, Split], count: int) -> str:
                 input_run_spec(layer._spec, 0, features // count)
             except ValueError as error:
                 return f"{name} has {features} inputs, and {error}"
+    return ""
+
+
+def _experts_refusal(layer: Experts, way: str, count: int) -> str:
+    if way == EXPERT:
+        return f"there are {layer.num_experts} experts" if layer.num_experts < count else ""
+    try:
+        for index in range(count if count > 1 else 0):
+            input_run_spec(layer.down_proj._spec, *inner_run(layer.intermediate_size, index, count))
+    except ValueError as error:
+        return str(error)
     return ""

@@ -6,11 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from sprat.formats.experts import ExpertWeights
 from sprat.formats.spec import INPUT_ORDER
+from sprat.nn.experts import Experts
 from sprat.nn.float_layers import float_weight
 from sprat.nn.linear import Linear
-from sprat.nn.plans import ROW, check_degree, splits_of
-from sprat.nn.shards import ColumnShard, RowShard, Shard
+from sprat.nn.plans import COLUMN, EXPERT, INNER, ROW, check_degree, splits_of
+from sprat.nn.shards import ColumnShard, ExpertsShard, RowShard, Shard
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +23,8 @@ def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Mod
     Every process of `mesh`, a one-dimensional `DeviceMesh`, calls this on the same model. `plan`
     maps names, as in `quantize`'s `skip`, to "column" or "row"; the first that matches counts. A
     column layer gives a run of its outputs, and a row layer takes such a run and gives the sum over
-    all processes. The default plan is for Llama-style models. If one is refused, none is split.
+    all processes. Experts are split along their "inner" size, or by "expert". The default plan is
+    for Llama-style models. If one is refused, none is split.
     """
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -34,7 +37,7 @@ def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Mod
     device = torch.empty(0, device=mesh.device_type).device
     for name, split in splits.items():
         layer = model.get_submodule(name)
-        make = _row_shard if split.way == ROW else _column_shard
+        make = _MAKERS[split.way]
         model.set_submodule(name, make(layer, mesh.get_group(), device).train(layer.training))
     return model.to(device)
 
@@ -64,6 +67,26 @@ def _row_shard(layer: Any, group: Any, device: torch.device) -> Shard:
     return RowShard(local, group, layer.bias, layer._activation, picks)
 
 
+def _inner_shard(layer: Experts, group: Any, device: torch.device) -> Shard:
+    weights = layer._weights().inner_shard(group.rank(), group.size())
+    return ExpertsShard(_with_weights(layer, weights.to(device), 0), group)
+
+
+def _expert_shard(layer: Experts, group: Any, device: torch.device) -> Shard:
+    first, end = (layer.num_experts * (group.rank() + more) // group.size() for more in (0, 1))
+    weights = layer._weights().run_of_experts(first, end - first)
+    return ExpertsShard(_with_weights(layer, weights.to(device), first), group)
+
+
+def _with_weights(layer: Experts, weights: ExpertWeights, first_expert: int) -> Experts:
+    local = type(layer)(weights, layer._gating, layer._up._dtype)
+    local._first_expert, local._all_experts = first_expert, layer.num_experts
+    for part, whole in ((local._up, layer._up), (local.down_proj, layer.down_proj)):
+        if part.bias is not None and whole.bias is not None:
+            part.bias.requires_grad_(whole.bias.requires_grad)
+    return local
+
+
 def _float_shard(layer: nn.Module, dim: int, index: int, count: int) -> nn.Linear:
     weight = _part_of(float_weight(layer), dim, index, count)
     local = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
@@ -75,3 +98,11 @@ def _part_of(whole: torch.Tensor, dim: int, index: int, count: int) -> nn.Parame
     """A copy, so that the whole can be freed."""
     part = whole.detach().chunk(count, dim)[index].clone(memory_format=torch.contiguous_format)
     return nn.Parameter(part, whole.requires_grad)
+
+
+_MAKERS: dict[str, Any] = {
+    COLUMN: _column_shard,
+    ROW: _row_shard,
+    INNER: _inner_shard,
+    EXPERT: _expert_shard,
+}

@@ -1,4 +1,4 @@
-"""One process's shard of a linear layer, and the collectives around it."""
+"""One process's shard of a layer, and the collectives around it."""
 
 from typing import Any
 
@@ -54,6 +54,14 @@ class RowShard(Shard):
         if self.bias is not None:
             y = y + self.bias.to(y.dtype)
         return ACTIVATIONS[self._activation](y)
+
+
+class ExpertsShard(Shard):
+    """Takes every token and its routing, and gives the sum over all processes' experts."""
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        shared = (_SumGradient.apply(t, self._group) if t.requires_grad else t for t in inputs)
+        return _Sum.apply(self.local(*shared), self._group)
 
 
 def refuse_saving(model: nn.Module) -> None:

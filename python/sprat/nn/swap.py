@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from sprat.formats.experts import ExpertWeights
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.choice import is_transformers_model
+from sprat.nn.experts import Experts
+from sprat.nn.float_experts import float_experts
 from sprat.nn.float_layers import float_weight
 from sprat.nn.linear import Linear
+from sprat.nn.replaceable import Replaceable
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _STATE_HOOKS = (
@@ -18,6 +22,7 @@ _STATE_HOOKS = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+_CONTENTS = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 # What accelerate puts on a layer whose input it moves. These are bound to that layer.
 _ACCELERATE = ("_hf_hook", "_old_forward", "forward")
 
@@ -33,16 +38,16 @@ def naming(layer: str) -> Iterator[None]:
 def check_swappable(model: nn.Module, name: str) -> None:
     """Raises if something that hangs on the layer needs its float weight, or the layer itself."""
     layer = model.get_submodule(name)
-    weight = layer._parameters.get("weight")
-    if weight is None:
-        raise ValueError(
-            "a hook works out its weight, as in torch.nn.utils.prune and weight_norm; make that "
-            "permanent first, with prune.remove or remove_weight_norm"
-        )
-    if type(weight) is not nn.Parameter:
-        raise TypeError(f"its weight is a {type(weight).__name__}, and no plain parameter")
-    if weight.is_meta and any(hasattr(module, "_hf_hook") for module in model.modules()):
-        raise ValueError("it is offloaded; load the model with SpratConfig, and no offloading")
+    for weight in map(layer._parameters.get, Replaceable(layer).names):
+        if weight is None:
+            raise ValueError(
+                "a hook works out its weight, as in torch.nn.utils.prune and weight_norm; make "
+                "that permanent first, with prune.remove or remove_weight_norm"
+            )
+        if type(weight) is not nn.Parameter:
+            raise TypeError(f"its weight is a {type(weight).__name__}, and no plain parameter")
+        if weight.is_meta and any(hasattr(module, "_hf_hook") for module in model.modules()):
+            raise ValueError("it is offloaded; load the model with SpratConfig, and no offloading")
     forward = vars(layer).get("_old_forward", layer.forward)
     if getattr(forward, "__func__", None) is not type(layer).forward or layer._compiled_call_impl:
         raise ValueError("its forward has been replaced or compiled; quantize before that")
@@ -53,23 +58,32 @@ def check_swappable(model: nn.Module, name: str) -> None:
 def attachments(layer: nn.Module) -> list[str]:
     """Whatever a layer has but its weight and bias, in words."""
     names = [*layer._parameters, *layer._buffers, *layer._modules]
-    own = ("weight", "bias", "_packed", "weight_input_order")
+    own = ["weight", "bias", "_packed", "weight_input_order"]
+    own += ["gate_up_proj", "up_proj", "down_proj"] * isinstance(layer, Experts)
     hooks = [kind.strip("_").replace("_", " ") for kind in _HOOKS if getattr(layer, kind)]
     return hooks + [name for name in names if name not in own]
 
 
 def replace(
-    model: nn.Module, names: list[str], weight: QuantizedWeight, activation: str | None = None
+    model: nn.Module,
+    names: list[str],
+    weight: QuantizedWeight | ExpertWeights,
+    activation: str | None = None,
 ) -> None:
     """`names` are all those of one float layer. Its very bias is kept, for optimizers and ties."""
     old: Any = model.get_submodule(names[0])
-    new = Linear(weight, old.bias, float_weight(old).dtype, activation)
-    for name, value in vars(old).items():
-        if name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-            vars(new)[name].update(value)
-        elif name not in ("weight", *_ACCELERATE):
-            vars(new)[name] = value  # Hooks stay in the same dicts, so their handles still work.
-    new._parameters.pop("weight", None)
+    new: nn.Module
+    if isinstance(weight, ExpertWeights):
+        new = float_experts(old).quantized(weight).train(old.training)
+        kept = vars(nn.Module()).keys() - _CONTENTS
+    else:
+        new = Linear(weight, old.bias, float_weight(old).dtype, activation)
+        kept = vars(old).keys() - {"weight", *_ACCELERATE, *_CONTENTS}
+        for name in _CONTENTS:
+            vars(new)[name].update(vars(old)[name])
+        new._parameters.pop("weight", None)
+    # Hooks stay in the same dicts, so their handles still work.
+    vars(new).update({name: vars(old)[name] for name in kept})
     if hasattr(old, "_hf_hook"):
         from accelerate.hooks import add_hook_to_module
 
@@ -86,7 +100,12 @@ def untie(model: nn.Module, layers: set[nn.Module]) -> None:
     owner: Any
     for owner in filter(is_transformers_model, model.modules()):
         modules = owner.named_modules(remove_duplicate=False)
-        weights = {f"{name}.weight" for name, module in modules if module in layers}
+        weights = {
+            f"{name}.{part}"
+            for name, module in modules
+            if module in layers
+            for part in Replaceable(module).names
+        }
         ties = owner.all_tied_weights_keys
         kept = {target: source for target, source in ties.items() if not {target, source} & weights}
         if kept != ties:

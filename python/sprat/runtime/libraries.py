@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from sprat.runtime.shapes import linear_output, quantized_output
+from sprat.runtime.shapes import experts_output, linear_output, quantized_output
 
 
 def library_folders() -> list[Path]:
@@ -78,5 +78,6 @@ def load_binding() -> str | None:
         return f"cannot load {path}: {error.__cause__ or error}"
     # A Meta kernel serves tracing too, and unlike register_fake it does not import the compiler.
     torch.library.impl("sprat::linear", "Meta", linear_output)
+    torch.library.impl("sprat::experts", "Meta", experts_output)
     torch.library.impl("sprat::quantize_activations", "Meta", quantized_output)
     return None

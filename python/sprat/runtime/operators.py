@@ -43,7 +43,7 @@ def _routed_linear(
     shapes.check_devices(x, packed)
     _check_width(x, spec)
     backend = backend_for(spec, x.device, dtype, forced)
-    _require(home)
+    require_home(home)
     if backend == REFERENCE:
         weight = unpack(packed, spec, home)
         y = reference_linear(x, weight, bias, list(ACTIVATIONS)[activation], token_scales)
@@ -77,7 +77,7 @@ def check_float(dtype: torch.dtype, name: str = "the input") -> None:
         raise TypeError(f"sprat: {name} must be float16, bfloat16 or float32, not {dtype}")
 
 
-def _require(home: str) -> None:
+def require_home(home: str) -> None:
     """An exported program brings its weights into a process that has packed none."""
     if home != REFERENCE and (cause := load_backend(home)):
         raise RuntimeError(f"sprat: the weight was packed by the {home} back end, and {cause}")
@@ -105,7 +105,7 @@ def _report_fallback(cause: str) -> None:
 def _routed_dequantize(
     packed: torch.Tensor, home: str, fields: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    _require(home)
+    require_home(home)
     return dequantize(packed, WeightSpec.from_fields(fields), home, dtype)
 
 

@@ -1,5 +1,7 @@
 """Between the portable form and a back end's private one, which is a single run of bytes."""
 
+import math
+
 import torch
 
 from sprat.formats.elements import FLOAT_ELEMENTS, Element
@@ -37,6 +39,17 @@ def unpack(
     else:
         torch.ops.sprat.unpack(packed, list(tensors.values()), backend, spec.fields(experts or 1))
     return QuantizedWeight(spec, tensors, experts)
+
+
+def packed_expert(
+    packed: torch.Tensor, spec: WeightSpec, backend: str, experts: int, expert: int
+) -> torch.Tensor:
+    """One expert of a stack, packed as a dense weight."""
+    if backend == REFERENCE:
+        sizes = [experts * math.prod(p.shape) * p.dtype.itemsize for p in spec.parts().values()]
+        return torch.cat([part.view(experts, -1)[expert] for part in packed.split(sizes)])
+    size = packed_bytes(spec, backend)
+    return packed.narrow(0, expert * (len(packed) - size) // max(experts - 1, 1), size)
 
 
 def dequantize(

@@ -16,6 +16,17 @@ from sprat.runtime.backends import (
 )
 
 
+class GroupedSpec(WeightSpec):
+    """Asks a back end for its grouped GEMM, which even a layer of one expert needs."""
+
+    @staticmethod
+    def of_stack(spec: WeightSpec) -> WeightSpec:
+        return GroupedSpec(spec.scheme, spec.out_features, spec.in_features, spec.scale_dtype)
+
+    def fields(self, experts: int = 2) -> tuple[int, ...]:
+        return super().fields(experts)
+
+
 @functools.cache
 def refusal(name: str, spec: WeightSpec, device: torch.device, dtype: torch.dtype) -> str:
     """Why a back end cannot multiply inputs of this type by this weight; empty if it can."""

@@ -41,3 +41,8 @@ def dequantized_output(
     packed: torch.Tensor, home: str, spec: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
     return packed.new_empty(spec[1:3], dtype=dtype)
+
+
+def experts_output(x: torch.Tensor, *others: object) -> torch.Tensor:
+    check_devices(x, *(other for other in others if isinstance(other, torch.Tensor)))
+    return x.new_empty(x.shape)

@@ -1,7 +1,7 @@
 """What every checkpoint scheme takes and gives."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 class SavedLayer(NamedTuple):
     tensors: dict[str, torch.Tensor]  # By the last part of their names, and without the bias.
-    shape: tuple[int, int]
+    shape: Any  # [N, K], or [E, N, K] for a stack of experts.
     names: Sequence[str]  # In the checkpoint, and then any others that its settings may use.
     classes: Sequence[str] = ("Linear", "Module")
 

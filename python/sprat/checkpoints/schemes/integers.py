@@ -60,12 +60,13 @@ def decoded(
     zeros = None if zeros is None or (zeros == 1 << bits - 1).all() else zeros
     format = f"w{bits}a16" if positions is None else f"w{bits}a16-2:4"
     scheme = Scheme.of(format, zero_point=zeros is not None)
-    size = None if width == layer.shape[1] else fitting_group_size(scheme, width)
+    n, k = layer.shape
+    size = None if width == k else fitting_group_size(scheme, width)
     if scales.dtype not in SCALE_DTYPES:  # Kernels take 16 bits, so whichever type is nearer.
         scales = min(
             map(scales.to, SCALE_DTYPES), key=lambda half: float((half - scales).abs().max())
         )
-    spec = WeightSpec.of(replace(scheme, group_size=size), *layer.shape, scales.dtype)
+    spec = WeightSpec.of(replace(scheme, group_size=size), n, k, scales.dtype)
     shape, columns = spec.parts()[CODES].shape, regrouped_columns(spec, width)
     codes = codes[:, : shape[1]] if order is None else _reordered(codes[:, : shape[1]], bits, order)
     parts = {CODES: codes.reshape(shape), POSITIONS: positions, INPUT_ORDER: order}

@@ -7,7 +7,7 @@ from sprat.formats.activations import activation_number
 from sprat.formats.scheme import Scheme
 from sprat.formats.weight import QuantizedWeight
 
-METHOD, FORMAT_VERSION, CONFIG_KEY = "sprat", 2, "quantization_config"
+METHOD, FORMAT_VERSION, CONFIG_KEY = "sprat", 3, "quantization_config"
 _REQUIRED_OPTIONS = ("format", "group_size", "zero_point")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from sprat.checkpoints.schemes import compressed_tensors, manifest, qweight
+from sprat.checkpoints.schemes import compressed_tensors, manifest, mxfp4, qweight
 from sprat.checkpoints.schemes.base import CheckpointScheme
 from sprat.checkpoints.schemes.settings import Settings
 
@@ -12,6 +12,7 @@ _METHODS = {
     "awq": qweight.awq,
     "auto-round": qweight.auto_round,
     "compressed-tensors": compressed_tensors.scheme,
+    "mxfp4": mxfp4.scheme,
 }
 
 
@@ -24,5 +25,6 @@ def scheme_of(entries: Collection[Any]) -> CheckpointScheme:
     if settings.keys() & {"config_groups", "sparsity_config"}:
         implied = "compressed-tensors"
     method = settings.word("quant_method", implied).replace("_", "-").removeprefix("intel/")
+    method = method.removeprefix("gpt-oss-")  # vLLM renames it so.
     settings["quant_method"] = method
     return _METHODS[settings.one_of("quant_method", " ".join(_METHODS))](settings)

@@ -11,6 +11,7 @@ import torch
 import sprat
 from sprat.cli.bench import plot, report
 from sprat.cli.bench.contenders import contenders
+from sprat.cli.bench.experts import EXPERTS, time_experts
 from sprat.cli.bench.layers import BLOCKS, Shape, time_block
 from sprat.cli.bench.model import LLAMA_8B, time_model
 from sprat.cli.bench.served import time_served
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_block,
         metavar="SHAPE",
-        help=f"{', '.join(BLOCKS)}, or one layer as OUTPUTSxINPUTS",
+        help=f"{', '.join(BLOCKS)}; the experts of {', '.join(EXPERTS)}; or OUTPUTSxINPUTS",
     )
     parser.add_argument("--tokens", nargs="+", type=positive, metavar="M", help="batch sizes")
     add_layer_arguments(parser)
@@ -75,7 +76,10 @@ def run(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     blocks, models = [], []
     for name, shapes in chosen_shapes:
-        blocks.append(time_block(name, shapes, tokens, kernels, setting))
+        if name in EXPERTS:
+            blocks.append(time_experts(name, tokens, setting, backends, not options.no_peers))
+        else:
+            blocks.append(time_block(name, shapes, tokens, kernels, setting))
         report.print_block(blocks[-1])
     if options.vllm is not None:
         batches = tokens if options.tokens else [m for m in tokens if m <= _MOST_SEQUENCES]
@@ -97,11 +101,12 @@ def _picked_backend(setting: Setting) -> str:
 
 
 def _block(text: str) -> tuple[str, list[Shape]]:
-    if text in BLOCKS:
-        return text, BLOCKS[text]
+    if text in BLOCKS or text in EXPERTS:
+        return text, BLOCKS.get(text, [])
     outputs, times, inputs = text.lower().partition("x")
     if not times:
-        raise argparse.ArgumentTypeError(f"{text!r} is not {', '.join(BLOCKS)} or OUTPUTSxINPUTS")
+        names = ", ".join([*BLOCKS, *EXPERTS])
+        raise argparse.ArgumentTypeError(f"{text!r} is not {names} or OUTPUTSxINPUTS")
     return text, [(positive(outputs), positive(inputs))]
 
 

@@ -1,0 +1,69 @@
+// A grouped GEMM's tiles of rows: how many there are, and each as a problem of its own.
+#pragma once
+
+#include <cmath>
+
+#include "numeric/stored.h"
+
+namespace sprat {
+
+// Packed experts follow each other, each as aligned as the first.
+SPRAT_INLINE int64_t expert_stride(int64_t packed_bytes) { return round_up(packed_bytes, 256); }
+
+// Under any routing.
+SPRAT_INLINE int most_row_tiles(int64_t rows, int64_t experts, int tile_rows) {
+  return at_most((rows + experts * (tile_rows - 1)) / tile_rows, rows);
+}
+
+// If each token chooses its experts at random.
+struct LikelyRouting {
+  double experts, mean, deviation;  // The last two are of one expert's rows.
+  int tokens;
+
+  LikelyRouting(int64_t its_experts, int64_t rows, const SpratRouting& routing)
+      : experts(its_experts),
+        mean(double(rows) / routing.choices),
+        deviation(std::sqrt(mean * std::fmax(1 - mean / routing.tokens, 0.25))),
+        tokens(routing.tokens) {}
+
+  double busy_experts() const { return experts * -std::expm1(-mean); }
+
+  // An expert's tiles are the multiples of `tile_rows` that its rows exceed.
+  double row_tiles(int tile_rows) const {
+    const int first = std::fmax((mean - 4 * deviation) / tile_rows, 1);
+    double more = first - 1;
+    for (double rows = double(first) * tile_rows; rows < mean + 4 * deviation; rows += tile_rows) {
+      more += std::erfc((rows + 0.5 - mean) / deviation / std::sqrt(2)) / 2;
+    }
+    return busy_experts() + experts * more;
+  }
+
+  // The rows of whichever of a back end's tiles costs least in all.
+  template <class Tiles, class Cost>
+  int best_tile_rows(const Tiles& tiles, Cost cost_of) const {
+    int best = 0;
+    double least = INFINITY;
+    for (const auto& tile : tiles) {
+      const int rows = at_most(tile.tokens, tokens);
+      if (const double cost = row_tiles(rows) * cost_of(tile); cost < least)
+        best = rows, least = cost;
+    }
+    return best;
+  }
+};
+
+// The dense problem whose last rows are this tile's.
+SPRAT_INLINE SpratProblem problem_of_tile(SpratProblem problem, SpratRowTile tile,
+                                          int64_t packed_bytes) {
+  SpratEpilogue& epilogue = problem.epilogue;
+  problem.m = tile.end;
+  problem.packed =
+      static_cast<const uint8_t*>(problem.packed) + tile.expert * expert_stride(packed_bytes);
+  if (epilogue.bias) {
+    const int64_t bytes = problem.weight.n * (epilogue.bias_element == SPRAT_FP32 ? 4 : 2);
+    epilogue.bias = static_cast<const uint8_t*>(epilogue.bias) + tile.expert * bytes;
+  }
+  return problem;
+}
+
+}  // namespace sprat
