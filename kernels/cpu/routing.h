@@ -1,6 +1,8 @@
 // What comes before and after an experts layer's two GEMMs.
 #pragma once
 
+#include <utility>
+
 #include "cpu/parallel.h"
 #include "numeric/combine.h"
 #include "numeric/routing.h"
@@ -11,7 +13,9 @@ struct LoneThread {
   int index, count, thread = 0, threads = 1;
 
   static void sync() {}
-  static int increment(int& counter) { return counter++; }
+  static int add(int& counter, int more) { return std::exchange(counter, counter + more); }
+  static void wait() {}
+  static void prefetch(const uint8_t*, int64_t, int) {}
 };
 
 inline void route(const SpratRouteJob& job, const SpratContext& context) {
@@ -23,7 +27,8 @@ inline void route(const SpratRouteJob& job, const SpratContext& context) {
 
 inline void combine(const SpratCombineJob& job, const SpratContext& context) {
   parallel_each(context, job.slots.tokens, job.n * job.slots.top_k, [&](int64_t token) {
-    for (int64_t piece = 0; piece < combined_pieces(job); ++piece) combine_piece(job, token, piece);
+    for (int64_t piece = 0; piece < combined_pieces(job); ++piece)
+      Combiner(job, token, piece).run([] {});
   });
 }
 

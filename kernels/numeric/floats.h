@@ -17,12 +17,17 @@ SPRAT_INLINE uint16_t float_to_bf16(float value) {
 SPRAT_INLINE float fp16_to_float(uint16_t bits) {
 #ifdef __HIP_DEVICE_COMPILE__
   return bits_as<_Float16>(bits);
-#endif
+#elif defined(__CUDA_ARCH__)
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
   const uint32_t magnitude = bits & 0x7fff;
   const uint32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
   const uint32_t normal = (magnitude << 13) + (rebias << 23);
   const uint32_t subnormal = bits_as<uint32_t>(static_cast<int32_t>(magnitude) * 0x1p-24f);
   return bits_as<float>((magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000u) << 16);
+#endif
 }
 
 SPRAT_INLINE uint16_t float_to_fp16(float value) {

@@ -1,7 +1,7 @@
 // Sorting an experts layer's slots into rows, for every back end.
 //
-// A `Cta` has `index` of `count`, and `thread` of `threads`. It can `sync()`, and `increment()` a
-// shared counter atomically. On the CPU it has one thread.
+// A `Cta` has `index` of `count`, and `thread` of `threads`. It can `sync()`, `add()` to a shared
+// counter atomically, and `wait()` for the kernel before it. On the CPU it has one thread.
 #pragma once
 
 #include "numeric/stored.h"
@@ -12,27 +12,41 @@ namespace sprat {
 // An expert's rows may come in any order, since no result depends on a row's place.
 class Router {
   static constexpr int kGroupExperts = 16, kGroups = SPRAT_MOST_EXPERTS / kGroupExperts;
+  static constexpr int kSizeClasses = 16;
 
  public:
   template <class Cta>
   SPRAT_INLINE void run(const SpratRouteJob& job, const Cta& cta) {
-    const int64_t slots = int64_t{job.slots.tokens} * job.slots.top_k;
-    const int first = slots * cta.index / cta.count, end = slots * (cta.index + 1) / cta.count;
+    const int slots = job.slots.tokens * job.slots.top_k;
+    const int each = ceil_div(slots, cta.count), first = cta.index * each;
+    const int end = at_most(first + each, slots);
+    const int crews = at_least(at_most(end - first, cta.threads / 64), 1);
+    const int lanes = cta.threads / crews, crew = cta.thread / lanes, lane = cta.thread % lanes;
+    for (int e = cta.thread; e < round_up(job.experts, kGroupExperts); e += cta.threads) {
+      rows_[e] = next_row_[e] = 0;
+    }
+    for (int size = cta.thread; size < kSizeClasses; size += cta.threads) class_tiles_[size] = 0;
+    cta.sync();
+    cta.wait();
+    if (first + crew < end) cta.prefetch(token_of(job, first + crew), job.k * job.x_bytes, lane);
     count_rows(job, cta, slots, first);
     place_experts(job, cta);
     for (int slot = first + cta.thread; slot < end; slot += cta.threads) {
       const int expert = expert_of(job, slot);
-      job.slots.rows[slot] = expert < 0 ? -1 : cta.increment(next_row_[expert]);
+      const int row = job.slots.rows[slot] = expert < 0 ? -1 : cta.add(next_row_[expert], 1);
+      if (slot - first < kMostKeptRows) kept_rows_[slot - first] = row;
     }
     cta.sync();
-    const int crews = at_least(at_most(end - first, cta.threads / 64), 1);
-    const int lanes = cta.threads / crews, crew = cta.thread / lanes;
     for (int slot = first + crew; slot < end && crew < crews; slot += crews) {
-      gather(job, slot, cta.thread % lanes, lanes);
+      const int row =
+          slot - first < kMostKeptRows ? kept_rows_[slot - first] : job.slots.rows[slot];
+      if (row >= 0) gather(job, slot, row, lane, lanes);
     }
   }
 
  private:
+  static constexpr int kMostKeptRows = 256;  // Reading one back from memory takes a while.
+
   struct alignas(16) Piece {
     uint32_t words[4];
   };
@@ -43,67 +57,89 @@ class Router {
     return id >= 0 && id < job.experts ? id : -1;
   }
 
+  SPRAT_INLINE static const uint8_t* token_of(const SpratRouteJob& job, int slot) {
+    return static_cast<const uint8_t*>(job.x) + slot / job.slots.top_k * job.x_stride * job.x_bytes;
+  }
+
   template <class Cta>
   SPRAT_INLINE void count_rows(const SpratRouteJob& job, const Cta& cta, int slots, int first) {
-    for (int e = cta.thread; e < round_up(job.experts, kGroupExperts); e += cta.threads) {
-      rows_[e] = next_row_[e] = 0;
-    }
-    cta.sync();
-    constexpr int kAtOnce = 4;  // So that their loads overlap.
+    constexpr int kAtOnce = 8;  // So that their loads overlap.
     for (int slot = cta.thread; slot < slots; slot += kAtOnce * cta.threads) {
       int experts[kAtOnce];
       SPRAT_UNROLL_ON_GPU for (int at = 0; at < kAtOnce; ++at) {
-        const int its_slot = slot + at * cta.threads;
-        experts[at] = its_slot < slots ? expert_of(job, its_slot) : -1;
+        experts[at] = expert_of(job, at_most(slot + at * cta.threads, slots - 1));
       }
       SPRAT_UNROLL_ON_GPU for (int at = 0; at < kAtOnce; ++at) {
-        if (experts[at] < 0) continue;
-        cta.increment(rows_[experts[at]]);
-        if (slot + at * cta.threads < first) cta.increment(next_row_[experts[at]]);
+        const int its_slot = slot + at * cta.threads;
+        if (its_slot >= slots) break;
+        if (experts[at] >= 0) cta.add(rows_[experts[at]], 1);
+        if (experts[at] >= 0 && its_slot < first) cta.add(next_row_[experts[at]], 1);
       }
     }
     cta.sync();
   }
 
-  // Prefix sums, in two levels. The last CTA alone lists the tiles.
+  // An expert's rows are dealt evenly to its tiles. On a GPU the largest tiles are listed first,
+  // so that CTAs which take them in turn get equal work. On the CPU they stay in the rows' order.
+  struct ExpertTiles {
+    int count, rows, size_class;
+
+    SPRAT_INLINE ExpertTiles(unsigned all_rows, unsigned most, bool by_size)
+        : count(ceil_div(all_rows, most)),
+          rows(count > 1 ? ceil_div(all_rows, unsigned(count)) : all_rows),
+          size_class(by_size ? (most - rows) / 16 % kSizeClasses : 0) {}
+  };
+
+  // The rows' prefix sum is in two levels. The last CTA alone lists the tiles.
   template <class Cta>
   SPRAT_INLINE void place_experts(const SpratRouteJob& job, const Cta& cta) {
-    const int tile_rows = job.routing.tile_rows;
-    for (int e = cta.thread; e < round_up(job.experts, kGroupExperts); e += cta.threads) {
-      tiles_[e] = unsigned(rows_[e] + tile_rows - 1) / tile_rows;
-    }
-    cta.sync();
-    for (int group = cta.thread; group * kGroupExperts < job.experts; group += cta.threads) {
+    const bool lists = cta.index + 1 == cta.count;
+    const auto tiles_of = [&](int expert) {
+      return ExpertTiles(rows_[expert], job.routing.tile_rows, cta.threads > 1);
+    };
+    // From the far end, whose threads seldom have an expert.
+    for (int group = cta.threads - 1 - cta.thread; group * kGroupExperts < job.experts;
+         group += cta.threads) {
       group_rows_[group] = sum(rows_ + group * kGroupExperts, kGroupExperts);
-      group_tiles_[group] = sum(tiles_ + group * kGroupExperts, kGroupExperts);
+    }
+    for (int expert = cta.thread; lists && expert < job.experts; expert += cta.threads) {
+      if (rows_[expert] == 0) continue;
+      const ExpertTiles tiles = tiles_of(expert);
+      first_tile_[expert] = cta.add(class_tiles_[tiles.size_class], tiles.count);
     }
     cta.sync();
+    if (lists && cta.thread + 1 == cta.threads)
+      *job.routing.tile_count = sum(class_tiles_, kSizeClasses);
     for (int expert = cta.thread; expert < job.experts; expert += cta.threads) {
+      if (rows_[expert] == 0) continue;
       const int group = expert / kGroupExperts, within = expert % kGroupExperts;
-      const int begin = sum(group_rows_, group) + sum(rows_ + expert - within, within);
+      int begin = sum(rows_ + expert - within, within);
+      for (int first = 0; first < group; first += 16)
+        begin += sum(group_rows_ + first, group - first);
       next_row_[expert] += begin;
-      if (cta.index + 1 < cta.count) continue;
-      int tile = sum(group_tiles_, group) + sum(tiles_ + expert - within, within);
-      for (int row = begin, end = begin + rows_[expert]; row < end; row += tile_rows) {
-        job.routing.tiles[tile++] = {expert, row, at_most(end, row + tile_rows)};
+      if (!lists) continue;
+      const ExpertTiles tiles = tiles_of(expert);
+      const int end = begin + rows_[expert];
+      int tile = first_tile_[expert] + sum(class_tiles_, tiles.size_class);
+      for (int row = begin; row < end; row += tiles.rows) {
+        job.routing.tiles[tile++] = {expert, row, at_most(end, row + tiles.rows)};
       }
-      if (expert + 1 == job.experts) *job.routing.tile_count = tile;
     }
     cta.sync();
   }
 
+  // Of the first `count` of 16 terms, which are all loaded at once.
   SPRAT_INLINE static int sum(const int* terms, int count) {
     int total = 0;
-    for (int at = 0; at < count; ++at) total += terms[at];
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < 16; ++at) total += at < count ? terms[at] : 0;
     return total;
   }
 
-  SPRAT_INLINE static void gather(const SpratRouteJob& job, int slot, int lane, int lanes) {
-    const int64_t row = job.slots.rows[slot], token = slot / job.slots.top_k;
-    if (row < 0) return;
-    if (job.scales && lane == 0) job.gathered_scales[row] = job.scales[token];
+  SPRAT_INLINE static void gather(const SpratRouteJob& job, int slot, int64_t row, int lane,
+                                  int lanes) {
+    if (job.scales && lane == 0) job.gathered_scales[row] = job.scales[slot / job.slots.top_k];
     const int64_t bytes = job.k * job.x_bytes;
-    const auto* from = static_cast<const uint8_t*>(job.x) + token * job.x_stride * job.x_bytes;
+    const uint8_t* from = token_of(job, slot);
     auto* to = static_cast<uint8_t*>(job.gathered) + row * bytes;
     const int32_t* order = job.orders ? job.orders + expert_of(job, slot) * job.k : nullptr;
     if (!order && (reinterpret_cast<uintptr_t>(from) | bytes) % sizeof(Piece) == 0) {
@@ -130,9 +166,9 @@ class Router {
     }
   }
 
-  int rows_[SPRAT_MOST_EXPERTS], tiles_[SPRAT_MOST_EXPERTS];
-  int next_row_[SPRAT_MOST_EXPERTS];  // For this CTA's slots.
-  int group_rows_[kGroups], group_tiles_[kGroups];
+  alignas(16) int rows_[SPRAT_MOST_EXPERTS], group_rows_[kGroups], class_tiles_[kSizeClasses];
+  int first_tile_[SPRAT_MOST_EXPERTS];                           // Within its size class.
+  int next_row_[SPRAT_MOST_EXPERTS], kept_rows_[kMostKeptRows];  // For this CTA's slots.
 };
 
 }  // namespace sprat

@@ -26,7 +26,9 @@ struct LikelyRouting {
         deviation(std::sqrt(mean * std::fmax(1 - mean / routing.tokens, 0.25))),
         tokens(routing.tokens) {}
 
-  double busy_experts() const { return experts * -std::expm1(-mean); }
+  double busy_experts() const {
+    return experts * (1 - std::pow(std::fmax(1 - mean / tokens, 0), tokens));
+  }
 
   // An expert's tiles are the multiples of `tile_rows` that its rows exceed.
   double row_tiles(int tile_rows) const {

@@ -43,8 +43,8 @@ SPRAT_DEVICE void raise_atomically(uint32_t& shared, uint32_t value) {
   __hip_atomic_fetch_max(&shared, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
-SPRAT_DEVICE int increment_atomically(int& shared) {
-  return __hip_atomic_fetch_add(&shared, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+SPRAT_DEVICE int add_atomically(int& shared, int more) {
+  return __hip_atomic_fetch_add(&shared, more, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
 inline void check(int status) {

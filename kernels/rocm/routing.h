@@ -11,7 +11,9 @@ struct Cta {
   int index, count, thread, threads;
 
   SPRAT_DEVICE static void sync() { sync_cta(); }
-  SPRAT_DEVICE static int increment(int& counter) { return increment_atomically(counter); }
+  SPRAT_DEVICE static int add(int& counter, int more) { return add_atomically(counter, more); }
+  SPRAT_DEVICE static void wait() {}
+  SPRAT_DEVICE static void prefetch(const uint8_t*, int64_t, int) {}
 };
 
 SPRAT_KERNEL void route_slots(SpratRouteJob job, int ctas) {
@@ -23,7 +25,7 @@ SPRAT_KERNEL void combine_rows(SpratCombineJob job) {
   const uint32_t index = uint32_t(cta_index()) * kThreads + thread_index();
   const uint32_t pieces = combined_pieces(job);
   if (index / pieces < uint32_t(job.slots.tokens))
-    combine_piece(job, index / pieces, index % pieces);
+    Combiner(job, index / pieces, index % pieces).run([] {});
 }
 
 }  // namespace sprat::rocm

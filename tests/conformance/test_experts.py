@@ -97,7 +97,7 @@ def ordered(case, target):
         return type(weight)(weight.spec, weight.tensors | {INPUT_ORDER: orders}, weight.experts)
 
     stored = case.stored
-    weights = ExpertWeights(shuffled(stored.up), shuffled(stored.down), *stored._biases)
+    weights = ExpertWeights(shuffled(stored.up), shuffled(stored.down), *stored.biases)
     return ExpertsCase.of(weights, case.layer._gating, target.dtype)
 
 

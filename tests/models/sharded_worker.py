@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import sprat
 from sprat.formats.spec import INPUT_ORDER
 from support import logits_of, options_of, relative_error, tiny_gpt2, tiny_llama
+from tiny_models import tiny_mixture
 
 SIZES = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 8}
 
@@ -31,11 +32,11 @@ def shuffled(model):
     return model
 
 
-def codes_in(model):
+def codes_in(model, word="_proj"):
     return sum(
         t.numel()
         for name, t in model.state_dict().items()
-        if "_proj" in name and name.endswith(".weight")
+        if word in name and name.endswith(".weight")
     )
 
 
@@ -82,6 +83,22 @@ def check_row_layers(mesh):
         )
 
 
+def check_experts(mesh):
+    sizes = {"intermediate_size": 160}  # Its five runs of 32 are not dealt evenly.
+    for kind in ("mixtral", "gpt_oss", "llama4_text"):
+        whole = sprat.quantize(tiny_mixture(kind, **sizes), group_size=64)
+        plans = [{"experts": "inner"}, {"experts": "expert"}]
+        if kind == "mixtral":
+            plans[0], whole = None, sprat.quantize(tiny_mixture(kind, **sizes), group_size=None)
+        for plan in plans:
+            model = sprat.shard(copy.deepcopy(whole), mesh, plan)
+            assert codes_in(model, "experts") < 0.45 * codes_in(whole, "experts")
+            assert relative_error(logits_of(model), logits_of(whole)) < 1e-5
+            assert relative_error(gradient_of(model), gradient_of(whole)) < 1e-5
+    with pytest.raises(ValueError, match="experts 64 wide .* that work are 1, 2$"):
+        sprat.shard(sprat.quantize(tiny_mixture("mixtral")), mesh, {"experts": "inner"})
+
+
 def check_a_plan_and_refusals(mesh):
     whole = tiny_gpt2()
     whole = sprat.quantize(whole, group_size=None, skip=["lm_head", "c_fc"])
@@ -102,7 +119,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for check in (check_whole_models, check_row_layers, check_a_plan_and_refusals):
+    for check in (check_whole_models, check_row_layers, check_experts, check_a_plan_and_refusals):
         check(mesh)
     print(f"checked rank {dist.get_rank()}\n", end="", flush=True)
     dist.destroy_process_group()

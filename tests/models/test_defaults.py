@@ -9,8 +9,6 @@ import transformers
 import sprat
 from tiny_models import tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:sprat. the experts are not linear layers")
-
 
 def float_layers(model):
     names = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))

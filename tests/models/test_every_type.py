@@ -44,10 +44,14 @@ def cases():
 
 def layers_of(model):
     modules = model.named_modules(remove_duplicate=False)
-    return {name: repr(module) for name, module in modules if isinstance(module, sprat.Linear)}
+    return {
+        name: repr(module)
+        for name, module in modules
+        if isinstance(module, sprat.Linear | sprat.Experts)
+    }
 
 
-@pytest.mark.filterwarnings("ignore:sprat. the experts are not linear layers")
+@pytest.mark.filterwarnings("ignore:sprat. no kernel computes what")
 @pytest.mark.parametrize(("task", "kind", "way"), cases())
 def test_every_way_gives_the_quantized_models_output(task, kind, way, tmp_path):
     dtype, skip = WAYS[way]

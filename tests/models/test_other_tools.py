@@ -239,7 +239,7 @@ REFUSALS = {
     "weight_channel_scale holds NaN or infinity": ("ct-nvfp4a16", fill("weight_global_scale", 0)),
     "version 'gemv', only gemm": ("awq", set_quantization(version="GEMV")),
     "quant_method 'bitsandbytes'": ("awq", set_quantization(quant_method="bitsandbytes")),
-    "no kernel for quantized experts": ("awq", edit_tensors(add_expert)),
+    "unexpected tensor model.layers.0.mlp.experts.0": ("awq", edit_tensors(add_expert)),
     "format 'marlin-24'": ("ct-w4a16", set_quantization(format="marlin-24")),
     "format 'sparse-bitmask'": (
         "ct-sparse",

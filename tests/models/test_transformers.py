@@ -94,18 +94,6 @@ def test_another_head_can_be_put_on(floats, quantized):
     assert torch.equal(bare(ids)[0], sprat.load(quantized).model(ids)[0])
 
 
-def test_a_mixture_of_experts_is_told_what_stays_in_float(tmp_path):
-    model = CAUSAL.from_config(transformers.MixtralConfig(**SIZES, **HEADS, num_local_experts=4))
-    model.eval().save_pretrained(tmp_path)
-    words = r"layers.\*.mlp.experts.down_proj and .*gate_up_proj are left in float: \d\d%"
-    with pytest.warns(UserWarning, match=words):
-        sprat.quantize(model)
-    with pytest.warns(UserWarning, match=words):
-        loaded = CAUSAL.from_pretrained(tmp_path, quantization_config=sprat.SpratConfig())
-    assert_alike(loaded, model)
-    assert_every_saver_suits_every_loader(loaded, tmp_path)
-
-
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_device_maps(device, request, floats, quantized):
     if device == "cpu":

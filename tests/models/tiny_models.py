@@ -113,6 +113,15 @@ def tiny_model(task, kind, dtype=torch.float32, **changes):
     return model
 
 
+def tiny_mixture(kind, dtype=torch.float32, **changes):
+    """Its experts move the logits, and can be split two ways."""
+    model = tiny_model("causal", kind, dtype, num_hidden_layers=2, **changes)
+    for parameter in model.parameters():
+        if parameter.dim() == 3:
+            parameter.data.normal_(std=0.15)
+    return model
+
+
 def inputs_for(model):
     config, name = model.config, model.main_input_name
     ids = torch.cat([torch.arange(3, 18), torch.tensor([1])])[None]

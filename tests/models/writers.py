@@ -6,6 +6,8 @@ import re
 import safetensors.torch
 import torch
 
+from sprat.nn.float_experts import FloatExperts
+
 
 def words(fields, bits, places=None):
     """Along the last dimension. As sums, so that a field of -1 borrows from its neighbours."""
@@ -80,6 +82,50 @@ def packed(model, layout, widths=None, shuffled=False, symmetric=False):
             module.weight = torch.nn.Parameter(weight.values())
             del tensors[f"{name}.weight"]
             tensors |= {f"{name}.{part}": tensor for part, tensor in layout(weight)[1].items()}
+    return tensors
+
+
+QWEN_NAMES, MIXTRAL_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
+
+def with_packed_experts(tensors, model, layout, names=QWEN_NAMES, shuffled=False, edit=None):
+    """As `packed` does, with a module for each expert. `edit` may change each one's weight."""
+    for layer, module in model.named_modules():
+        if not (floats := FloatExperts.of(module)):
+            continue
+        (ups, downs), rows = floats.weights, floats.up_rows
+        tensors = {key: t for key, t in tensors.items() if not key.startswith(f"{layer}.")}
+        parts = [(ups, rows[::2]), (ups, rows[1::2]), (downs, slice(None))]
+        for expert in range(len(ups)):
+            groups = {}  # A gate and its up have the same inputs, and so the same order.
+            for name, (stack, its_rows), bias in zip(names, parts, (0, 0, 1), strict=True):
+                weight = Weight(*stack[expert, its_rows].shape, group_size=32, shuffled=shuffled)
+                weight.groups, weight.scales = (
+                    groups.setdefault(bias, weight.groups),
+                    weight.scales / 64,
+                )
+                edit and edit(expert, weight)
+                stack.data[expert, its_rows] = weight.values().to(stack.dtype)
+                saved = layout(weight)[1]
+                if floats.biases[bias] is not None:
+                    saved["bias"] = floats.biases[bias].data[expert, its_rows].clone()
+                tensors |= {f"{layer}.{expert}.{name}.{part}": saved[part] for part in saved}
+    return tensors
+
+
+def mxfp4_experts(model):
+    """All of a gpt-oss checkpoint's tensors. The model is left with the values of the codes."""
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name, weight in model.named_parameters():
+        if weight.dim() == 3:
+            codes = torch.randint(16, weight.mT.shape).unflatten(-1, (-1, 32))
+            scales = torch.randint(121, 124, codes.shape[:-1])
+            values = torch.cat([sizes, -sizes])[codes] * 2.0 ** (scales[..., None] - 127)
+            weight.data.copy_(values.flatten(-2).mT)
+            del tensors[name]
+            tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()
+            tensors[f"{name}_scales"] = scales.byte()
     return tensors
 
 

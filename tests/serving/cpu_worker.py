@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with attention, input preparation and greedy sampling in plain torch."""
+"""vLLM's CPU worker, with attention, routing, input preparation and greedy sampling in plain torch."""
 
 import itertools
 
@@ -46,8 +46,22 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, seq_lens,
             c[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for c in (key_cache, value_cache)
         )
         mask = torch.ones(q.shape[1], length, dtype=torch.bool).tril(length - q.shape[1])
-        attend = torch.nn.functional.scaled_dot_product_attention
+        if how["sliding_window"] > 0:
+            mask = mask.triu(length - q.shape[1] - how["sliding_window"] + 1)
+        mask = torch.zeros(len(q), *mask.shape).masked_fill(~mask, -torch.inf)
+        if how.get("s_aux") is not None:  # A sink is a key of zeros, with a score of its own.
+            k, v = (torch.nn.functional.pad(t, (0, 0, 0, 1)) for t in (k, v))
+            mask = torch.cat([mask, how["s_aux"].view(-1, 1, 1).expand(-1, q.shape[1], 1)], -1)
+        attend, mask = torch.nn.functional.scaled_dot_product_attention, mask.to(q.dtype)
         output[run] = attend(q, k, v, mask, scale=how["scale"], enable_gqa=True).transpose(0, 1)
+
+
+@replaces(vllm._custom_ops)
+def topk_softmax(weights, ids, _, logits, renormalize=False, bias=None, *_others, **_named):
+    scores = logits.float().softmax(-1)
+    ids[:] = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
+    weights[:] = scores.gather(1, ids.long())
+    weights /= weights.sum(-1, keepdim=True) if renormalize else 1
 
 
 @replaces(utils)

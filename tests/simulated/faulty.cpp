@@ -36,6 +36,7 @@ const SpratBackend* sprat_backend() {
   static SpratBackend table = sound();
   table.layout = "its own", table.gemm = gemm, table.unpack = unpack;
   table.supports = [](const SpratWeight* weight, int32_t element, int32_t) -> SpratError {
+    if (weight->experts > 1) return "it runs dense layers alone";
     return weight->activation.group_scale.element && element != SPRAT_FP32 ? nullptr
                                                                            : "it runs MX alone";
   };

@@ -25,6 +25,7 @@ struct Gemm {
   bool sparse, zero_point;
   bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
+  bool is_plain;        // y is aligned pairs of sums, with only their scales and biases.
 
   explicit Gemm(const SpratProblem& problem)
       : layout(problem.weight),
@@ -51,7 +52,9 @@ struct Gemm {
         sparse(problem.weight.quant.sparse),
         zero_point(problem.weight.quant.zero_point),
         bf16(problem.element == SPRAT_BF16),
-        foreign_scales(problem.element != problem.weight.quant.group_scale.element) {}
+        foreign_scales(problem.element != problem.weight.quant.group_scale.element),
+        is_plain(n % 2 == 0 && !epilogue.activation && !epilogue.gate.is_on &&
+                 !epilogue.transposed) {}
 
   int input_bytes() const { return is_half(input_element) ? 2 : 1; }
   int groups_per_k_tile() const { return std::max(kTileK >> group_shift, 1); }

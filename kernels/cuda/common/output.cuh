@@ -27,6 +27,11 @@ struct PairColumn {
     // Streaming, or y would push x out of L2.
     if (row_of(pair) < rows) __stcs(reinterpret_cast<uint32_t*>(at(pair)), bits);
   }
+  template <int Pairs>
+  SPRAT_DEVICE void store_all(const uint32_t (&pairs)[Pairs]) const {
+#pragma unroll
+    for (int pair = 0; pair < Pairs; ++pair) store(pair, pairs[pair]);
+  }
   SPRAT_DEVICE uint16_t* at(int pair) const { return first + int64_t{row_of(pair)} * stride; }
 };
 
@@ -61,11 +66,17 @@ class ChannelPairWriter {
                           auto token_scales) const {
     if (channel_ >= gemm_.n) return;
     uint32_t pairs[Accumulators / 2];
-    finish(tokens, accumulators, token_scales, pairs);
-    store(tokens, pairs);
+    // A path of its own, since each jump over the other's long code waits for instructions.
+    if (gemm_.is_plain) {
+      finish<true>(tokens, accumulators, token_scales, pairs);
+      plain_column(tokens).store_all(pairs);
+    } else {
+      finish<false>(tokens, accumulators, token_scales, pairs);
+      store(tokens, pairs);
+    }
   }
 
-  template <int Accumulators>
+  template <bool IsPlain, int Accumulators>
   SPRAT_DEVICE void finish(Range tokens,
                            const typename Atom::Accumulator (&accumulators)[Accumulators],
                            auto token_scales, uint32_t (&pairs)[Accumulators / 2]) const {
@@ -78,8 +89,10 @@ class ChannelPairWriter {
       values[at + 2] = even_(accumulators[at + 1], scales.y);
       values[at + 3] = odd_(accumulators[at + 3], scales.y);
     }
-    if (is_transposed(gemm_)) add_token_biases(tokens, values);
-    activate_or_gate(gemm_.epilogue, values);
+    if constexpr (!IsPlain) {
+      if (is_transposed(gemm_)) add_token_biases(tokens, values);
+      activate_or_gate(gemm_.epilogue, values);
+    }
     if (is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16) {
       round_all<Bf16>(values, pairs);
     } else {
@@ -87,34 +100,28 @@ class ChannelPairWriter {
     }
   }
 
-  template <int Pairs>
-  SPRAT_DEVICE void store(Range tokens, const uint32_t (&pairs)[Pairs]) const {
-    if (is_transposed(gemm_)) return store_transposed(tokens, pairs);
-    const PairColumn to = column(tokens);
-    if (has_aligned_column()) {
-#pragma unroll
-      for (int pair = 0; pair < Pairs; ++pair) to.store(pair, pairs[pair]);
-      return;
-    }
-#pragma unroll
-    for (int pair = 0; pair < Pairs; ++pair) {
-      if (row_of(pair) >= to.rows) continue;
-      to.at(pair)[0] = pairs[pair];
-      if (channel_ + 1 < gemm_.n && !gemm_.epilogue.gate.is_on) to.at(pair)[1] = pairs[pair] >> 16;
-    }
-  }
-
-  SPRAT_DEVICE bool has_aligned_column() const {
-    return gemm_.n % 2 == 0 && !is_transposed(gemm_) && !gemm_.epilogue.gate.is_on;
-  }
-
-  SPRAT_DEVICE PairColumn column(Range tokens) const {
-    const int halved = gemm_.epilogue.gate.is_on, stride = gemm_.n >> halved;
-    return {gemm_.y + int64_t{tokens.begin} * stride + (channel_ >> halved), stride,
+  SPRAT_DEVICE PairColumn plain_column(Range tokens) const {
+    return {gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
             channel_ < gemm_.n ? tokens.end - tokens.begin : 0};
   }
 
  private:
+  template <int Pairs>
+  SPRAT_DEVICE void store(Range tokens, const uint32_t (&pairs)[Pairs]) const {
+    if (is_transposed(gemm_)) return store_transposed(tokens, pairs);
+    const int is_gated = gemm_.epilogue.gate.is_on, stride = gemm_.n >> is_gated;
+    const PairColumn to{gemm_.y + int64_t{tokens.begin} * stride + (channel_ >> is_gated), stride,
+                        tokens.end - tokens.begin};
+    if (gemm_.n % 2 == 0 && !is_gated) return to.store_all(pairs);
+    const bool has_odd = channel_ + 1 < gemm_.n && !is_gated;
+#pragma unroll
+    for (int pair = 0; pair < Pairs; ++pair) {
+      uint16_t* const place = to.at(pair);
+      if (row_of(pair) < to.rows) place[0] = pairs[pair];
+      if (row_of(pair) < to.rows && has_odd) place[1] = pairs[pair] >> 16;
+    }
+  }
+
   SPRAT_DEVICE static bool is_transposed(const Gemm& gemm) {
     return Atom::kSparse && is_fp8(Atom::kInput) && gemm.epilogue.transposed;
   }

@@ -56,4 +56,8 @@ SPRAT_DEVICE void pdl_launch_dependents() {
 #endif
 }
 
+SPRAT_DEVICE void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from) : "memory");
+}
+
 }  // namespace sprat::cuda

@@ -75,6 +75,9 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   // Long CTAs that should each have a multiprocessor tend to end up sharing some.
   if (has_room && together == 1 && tile.is_small())
     time += costs.drift * std::max(length - costs.steady_k_tiles, 0.0);
+  // After the router or another GEMM they land more unevenly still, and so are better split.
+  constexpr double kLoneExpertCtas = 1.35;
+  if (gemm.is_grouped() && together == 1 && tile.is_small()) time *= kLoneExpertCtas;
   if (plan.multicast > 1) time += costs.multicast;
   if (plan.split_k > 1) {
     const double sent_tokens = tile.tokens * (plan.split_k - 1.0) / plan.split_k;

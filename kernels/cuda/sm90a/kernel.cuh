@@ -20,6 +20,9 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   DeferredOutput<kTile> output;
   if (arguments.gemm.is_grouped()) {
     pdl_wait();
+    // Brings tiles to L1 while the producer still waits for their count.
+    if (threadIdx.x < arguments.grid.token_tiles)
+      prefetch_to_l1(arguments.gemm.routing.tiles + threadIdx.x);
     if (!schedule.has_more()) return;
   }
   do {
@@ -36,7 +39,8 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     // Made now, so that their loads are done by the time that they are needed.
     const ChannelPairWriter<Decoder> writers[] = {writer(0), writer(kTile.strips() - 1)};
     Accumulators<Decoder, kTile> accumulators = {};
-    mainloop.run(segment.k_tiles.end - segment.k_tiles.begin, accumulators, output);
+    mainloop.run(segment.k_tiles.end - segment.k_tiles.begin, place.rows.end - place.rows.begin,
+                 accumulators, output);
     token_scales.wait();
 
     if (arguments.plan.split_k > 1) {
@@ -48,11 +52,14 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
       continue;
     }
     fixup.take(segment.k_tiles.begin, accumulators);
-    if constexpr (output.kExists) {
-      writers[0].finish(tokens, accumulators[0], token_scales.from(0), output.pairs);
-      output.column = writers[0].column(tokens);
-      output.is_waiting = schedule.has_more() && writers[0].has_aligned_column();
-      if (!output.is_waiting) writers[0].store(tokens, output.pairs);
+    if (output.kExists && arguments.gemm.is_plain) {
+      if constexpr (output.kExists) {
+        writers[0].template finish<true>(tokens, accumulators[0], token_scales.from(0),
+                                         output.pairs);
+        output.column = writers[0].plain_column(tokens);
+        output.is_waiting = schedule.has_more();
+        if (!output.is_waiting) output.store(0, 1);
+      }
     } else {
 #pragma unroll
       for (int strip = 0; strip < kTile.strips(); ++strip) {
@@ -94,7 +101,7 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
   }
 }
 
-// x as boxes, each for one tile of tokens.
+// x as boxes of this many tokens.
 inline CUtensorMap map_of_x(const Gemm& gemm, int tokens) {
   static const auto encode = SPRAT_DRIVER_FUNCTION(cuTensorMapEncodeTiled, 12000);
   require(encode, "the driver has no tensor maps");
@@ -127,13 +134,13 @@ void launch_tile(const Arguments& arguments, const SpratContext& context) {
 
 template <class Decoder>
 void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
-  const int tokens = plan.tokens_taken(gemm);
   const Arguments arguments{
-      map_of_x(gemm, tokens),
+      map_of_x(gemm, plan.box_rows(gemm)),
       gemm,
       plan,
       plan.grid(gemm),
-      tokens,
+      plan.tokens_taken(gemm),
+      plan.box_rows(gemm),
       SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.split_k),
       static_cast<uint8_t*>(workspace)};
   if constexpr (Decoder::kScaleBytes > 0 && !Decoder::kRecordsAreChunks) {

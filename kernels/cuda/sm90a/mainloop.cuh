@@ -33,7 +33,7 @@ class Mainloop {
         warpgroup_(warp / 4) {}
 
   // Adds to `accumulators`, and stores the last tile's output if that is waiting.
-  SPRAT_DEVICE void run(int k_tiles, TileAccumulators& accumulators,
+  SPRAT_DEVICE void run(int k_tiles, int tokens, TileAccumulators& accumulators,
                         DeferredOutput<kTile>& output) {
     const int done = run_while_storing(k_tiles, accumulators, output);
     k_tiles -= done;
@@ -41,6 +41,8 @@ class Mainloop {
       run_with_promotion(k_tiles, accumulators, done);
     } else if constexpr (kTile.is_small()) {
       run_by_warp(k_tiles, accumulators);
+    } else if constexpr (kTile.is_elastic()) {
+      run_narrowest(k_tiles, __shfl_sync(~0u, tokens, 0), accumulators);
     } else {
       run_by_warpgroup(k_tiles, accumulators);
     }
@@ -92,14 +94,30 @@ class Mainloop {
     pin_accumulators(accumulators);
   }
 
+  // The accumulators are still zeros.
+  template <int Number = 0>
+  SPRAT_DEVICE void run_narrowest(int k_tiles, int tokens, TileAccumulators& accumulators) {
+    if constexpr (Number + 1 < std::extent_v<decltype(kElasticWidths)>) {
+      constexpr int kNext = kElasticWidths[Number + 1];
+      if (tokens <= kNext) return run_narrowest<Number + 1>(k_tiles, tokens, accumulators);
+    }
+    constexpr int kWidth = kElasticWidths[Number];
+    typename Atom::Accumulator narrow[1][kWidth / 2] = {};
+    run_by_warpgroup<1, kWidth>(k_tiles, narrow, [] {});
+    // Adding zero hides the copy from ptxas, which cannot give wgmmas of two widths one place.
+#pragma unroll
+    for (int at = 0; at < kWidth / 2; ++at) {
+      accumulators[0][at] = Number == 0 ? narrow[0][at] : __fadd_rn(narrow[0][at], 0);
+    }
+  }
+
   // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
   SPRAT_DEVICE void run_by_warpgroup(int k_tiles, TileAccumulators& accumulators) {
     run_by_warpgroup<1>(k_tiles, accumulators, [] {});
   }
 
-  template <int Unrolled>
-  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, TileAccumulators& accumulators,
-                                     auto during_each_batch) {
+  template <int Unrolled, int Tokens = kTile.tokens>
+  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, auto& accumulators, auto during_each_batch) {
     int previous_stage = -1, stage = -1;
     pin_accumulators(accumulators);
 #pragma unroll Unrolled
@@ -127,7 +145,7 @@ class Mainloop {
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
           const int input = first + index / kStrips * kStep;
-          multiply_add<Atom>(accumulators[index % kStrips], weights[index],
+          multiply_add<Atom>(Width<Tokens>{}, accumulators[index % kStrips], weights[index],
                              operands.x_descriptor(input), input % kChunkInputs / kStep);
         }
         commit_multiplies();

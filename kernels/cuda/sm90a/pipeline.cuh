@@ -11,7 +11,7 @@ struct Arguments {
   Gemm gemm;
   Plan plan;
   TileGrid grid;
-  int tokens_taken;
+  int tokens_taken, box_rows;
   SharedLayout shared;
   uint8_t* workspace;
 };

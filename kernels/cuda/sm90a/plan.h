@@ -64,11 +64,25 @@ inline std::vector<Plan> candidates(const Gemm& gemm, const Machine& machine) {
   return plans;
 }
 
+// The mean, over the tiles of experts at four quantiles of their rows.
+inline int likely_elastic_width(const LikelyRouting& likely) {
+  int tiles = 0, widths = 0;
+  for (const double deviations : {-1.15, -0.32, 0.32, 1.15}) {
+    const int rows = std::clamp(likely.mean + deviations * likely.deviation, 1.0, 1e6);
+    const int count = ceil_div(rows, kElasticWidths[0]);
+    int width = kElasticWidths[0];
+    for (const int narrower : kElasticWidths) width = narrower * count >= rows ? narrower : width;
+    tiles += count, widths += count * width;
+  }
+  return widths / tiles;
+}
+
 inline int choose_tile_rows(const Gemm& gemm) {
-  return gemm.likely_routing().best_tile_rows(kTiles, [&](const Tile& tile) {
-    return gemm.layout.k_tiles *
-               k_tile_time(tile.with(gemm.layout.chunk, gemm.input_bytes()), gemm, {}) +
-           Costs{}.store_token * tile.tokens;
+  const LikelyRouting likely = gemm.likely_routing();
+  return likely.best_tile_rows(kTiles, [&](const Tile& plain) {
+    Tile tile = plain.with(gemm.layout.chunk, gemm.input_bytes());
+    if (tile.is_elastic()) tile.tokens = likely_elastic_width(likely);
+    return gemm.layout.k_tiles * k_tile_time(tile, gemm, {}) + Costs{}.store_token * plain.tokens;
   });
 }
 

@@ -50,6 +50,10 @@ class Producer {
     const auto [panel, rows] = Schedule::place_of(arguments_, segment);
     const uint8_t* packed = gemm_.packed_of(rows.expert);
     first_token_ = rows.begin;
+    if (kTile.is_elastic())
+      copied_rows_ = gemm_.is_grouped()
+                         ? (rows.end - rows.begin + kElasticBoxRows - 1) & -kElasticBoxRows
+                         : arguments_.box_rows;
     codes_ = packed + gemm_.layout.k_tile_offset(panel, 0);
     records_ = packed + gemm_.layout.record_offset(panel, 0);
     if (gemm_.layout.channel_scale_bytes) {
@@ -85,8 +89,9 @@ class Producer {
     if (!copies_x && !first_lap_) arrive_in_cta(blockIdx.x % 2 ^ 1, ring_.emptied(ring_.stage()));
 
     const int record_bytes = HasRecords ? shared.stage_record_bytes : 0;
-    filled.arrive_expecting(arguments_.tokens_taken * kTile.boxes() * kBoxRowBytes +
-                            kTile.code_bytes() + record_bytes);
+    const int rows = kTile.is_elastic() ? copied_rows_ : arguments_.box_rows;
+    filled.arrive_expecting(rows * kTile.boxes() * kBoxRowBytes + kTile.code_bytes() +
+                            record_bytes);
     copy_bytes(stage + kTile.boxes() * kTile.box_bytes(), codes_ + codes_offset(input),
                kTile.code_bytes(), filled, policy);
     if constexpr (HasRecords) {
@@ -94,18 +99,23 @@ class Producer {
                  records_ + records_offset(input / kTileK), record_bytes, filled, policy);
     }
     if (!copies_x) return;
+    int row = 0;
+#pragma unroll 1
+    do {
 #pragma unroll
-    for (int box = 0; box < kTile.boxes(); ++box) {
-      copy_box(stage + box * kTile.box_bytes(), arguments_.x_map,
-               input + box * kBoxRowBytes / kTile.input_bytes, first_token_, filled, multicasts);
-    }
+      for (int box = 0; box < kTile.boxes(); ++box) {
+        copy_box(stage + box * kTile.box_bytes() + row * kBoxRowBytes, arguments_.x_map,
+                 input + box * kBoxRowBytes / kTile.input_bytes, first_token_ + row, filled,
+                 multicasts);
+      }
+    } while (kTile.is_elastic() && (row += arguments_.box_rows) < rows);
   }
 
   const Arguments& arguments_;
   const Gemm& gemm_;
   Ring ring_;
   const uint8_t *codes_, *records_;
-  int first_token_;
+  int first_token_, copied_rows_;
   bool first_lap_ = true;
 };
 

@@ -10,6 +10,10 @@ constexpr int kMostStages = 16;
 constexpr int kMostSplitK = 8;                  // The largest portable cluster.
 constexpr int kFragmentAccumulatorBytes = 512;  // 16 channels x 8 tokens.
 constexpr int kBoxRowBytes = 128;  // x is copied in boxes, with this much of each token.
+// An expert with a few rows too many for one tile, or for several, gets one more, and all are then
+// narrower. With a fourth width the kernel spills, and with a fifth ptxas serializes its wgmmas.
+constexpr int kElasticWidths[] = {256, 216, 144};
+constexpr int kElasticBoxRows = 32;
 constexpr int kMostSharedBytes = 227 << 10;
 
 // A tile is one panel of channels by some number of tokens.
@@ -55,6 +59,8 @@ struct Tile {
   SPRAT_INLINE constexpr int threads() const {
     return warpgroups * kWarpgroupThreads + (trades_registers() ? kWarpgroupThreads : 32);
   }
+  // It multiplies only as many tokens as it has, rounded up to one of kElasticWidths.
+  SPRAT_INLINE constexpr bool is_elastic() const { return tokens == 256 && input_bytes == 2; }
   // CTAs that split a tile deal its fragments out in lots, and write a lot at a time.
   SPRAT_INLINE constexpr int lot_fragments() const { return tokens >= 96 ? 4 : is_small() ? 1 : 2; }
   SPRAT_INLINE constexpr int lots() const { return fragments() / lot_fragments(); }
@@ -106,6 +112,12 @@ struct Plan {
     if (gemm.is_grouped()) return gemm.routing.tile_rows;
     const int even_share = round_up(ceil_div(gemm.m, grid(gemm).token_tiles), 2);
     return at_most(even_share, gemm.m);
+  }
+
+  // Experts' tiles differ, and a narrow one must not pay for a whole tile's copy of x.
+  int box_rows(const Gemm& gemm) const {
+    return gemm.is_grouped() && tile_for(tile, gemm).is_elastic() ? kElasticBoxRows
+                                                                  : tokens_taken(gemm);
   }
 };
 

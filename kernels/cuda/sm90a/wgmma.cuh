@@ -36,21 +36,27 @@ SPRAT_DEVICE void pin(Value (&registers)[Count]) {
   }
 }
 
+template <int Tokens>
+struct Width {};
+
 // The instruction names every accumulator, and only the preprocessor can spell such a list.
 // clang-format off
 #define SPRAT_4_AT(c, i) c(accumulators[i]), c(accumulators[i + 1]), c(accumulators[i + 2]), c(accumulators[i + 3])
 #define SPRAT_8_AT(c, i) SPRAT_4_AT(c, i), SPRAT_4_AT(c, i + 4)
 #define SPRAT_16_AT(c, i) SPRAT_8_AT(c, i), SPRAT_8_AT(c, i + 8)
-#define SPRAT_SUMS_4(c) SPRAT_4_AT(c, 0)
-#define SPRAT_SUMS_8(c) SPRAT_SUMS_4(c), SPRAT_4_AT(c, 4)
-#define SPRAT_SUMS_16(c) SPRAT_SUMS_8(c), SPRAT_8_AT(c, 8)
-#define SPRAT_SUMS_24(c) SPRAT_SUMS_16(c), SPRAT_8_AT(c, 16)
-#define SPRAT_SUMS_32(c) SPRAT_SUMS_24(c), SPRAT_8_AT(c, 24)
-#define SPRAT_SUMS_48(c) SPRAT_SUMS_32(c), SPRAT_16_AT(c, 32)
-#define SPRAT_SUMS_64(c) SPRAT_SUMS_48(c), SPRAT_16_AT(c, 48)
-#define SPRAT_SUMS_80(c) SPRAT_SUMS_64(c), SPRAT_16_AT(c, 64)
-#define SPRAT_SUMS_96(c) SPRAT_SUMS_80(c), SPRAT_16_AT(c, 80)
-#define SPRAT_SUMS_128(c) SPRAT_SUMS_96(c), SPRAT_16_AT(c, 96), SPRAT_16_AT(c, 112)
+#define SPRAT_ALL_4(c) SPRAT_4_AT(c, 0)
+#define SPRAT_ALL_8(c) SPRAT_ALL_4(c), SPRAT_4_AT(c, 4)
+#define SPRAT_ALL_16(c) SPRAT_ALL_8(c), SPRAT_8_AT(c, 8)
+#define SPRAT_ALL_24(c) SPRAT_ALL_16(c), SPRAT_8_AT(c, 16)
+#define SPRAT_ALL_32(c) SPRAT_ALL_24(c), SPRAT_8_AT(c, 24)
+#define SPRAT_ALL_48(c) SPRAT_ALL_32(c), SPRAT_16_AT(c, 32)
+#define SPRAT_ALL_64(c) SPRAT_ALL_48(c), SPRAT_16_AT(c, 48)
+#define SPRAT_ALL_72(c) SPRAT_ALL_64(c), SPRAT_8_AT(c, 64)
+#define SPRAT_ALL_80(c) SPRAT_ALL_72(c), SPRAT_8_AT(c, 72)
+#define SPRAT_ALL_88(c) SPRAT_ALL_80(c), SPRAT_8_AT(c, 80)
+#define SPRAT_ALL_96(c) SPRAT_ALL_88(c), SPRAT_8_AT(c, 88)
+#define SPRAT_ALL_108(c) SPRAT_ALL_96(c), SPRAT_8_AT(c, 96), SPRAT_4_AT(c, 104)
+#define SPRAT_ALL_128(c) SPRAT_ALL_108(c), SPRAT_4_AT(c, 108), SPRAT_16_AT(c, 112)
 #define SPRAT_NAMES_4 "%0,%1,%2,%3"
 #define SPRAT_NAMES_8 SPRAT_NAMES_4 ",%4,%5,%6,%7"
 #define SPRAT_NAMES_16 SPRAT_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -60,17 +66,17 @@ SPRAT_DEVICE void pin(Value (&registers)[Count]) {
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define SPRAT_NAMES_64 SPRAT_NAMES_48 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SPRAT_NAMES_80 SPRAT_NAMES_64 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define SPRAT_NAMES_96 SPRAT_NAMES_80 \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define SPRAT_NAMES_128 SPRAT_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107" \
-  ",%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119" \
-  ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define SPRAT_NAMES_72 SPRAT_NAMES_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define SPRAT_NAMES_80 SPRAT_NAMES_72 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define SPRAT_NAMES_88 SPRAT_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define SPRAT_NAMES_96 SPRAT_NAMES_88 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define SPRAT_NAMES_108 SPRAT_NAMES_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107"
+#define SPRAT_NAMES_128 SPRAT_NAMES_108 ",%108,%109,%110,%111,%112,%113,%114,%115,%116,%117" \
+  ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define SPRAT_WGMMA(name, count, inputs, constraint)                                         \
   asm volatile(name " {" SPRAT_NAMES_##count "}, " inputs ";"                                \
-               : SPRAT_SUMS_##count(constraint)                                              \
+               : SPRAT_ALL_##count(constraint)                                              \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(a[3 + Atom::kSparse]))
 
 // A sparse multiply takes twice the inputs, and is told which lanes have its positions.
@@ -90,7 +96,7 @@ SPRAT_DEVICE void pin(Value (&registers)[Count]) {
 // accumulators[64 x tokens] += a[64 x inputs] b[inputs x tokens], as step `step` of a chunk.
 #define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, ...)                                        \
   template <class Atom>                                                                      \
-  SPRAT_DEVICE void multiply_add(typename Atom::Accumulator (&accumulators)[count],                          \
+  SPRAT_DEVICE void multiply_add(Width<tokens>, typename Atom::Accumulator* accumulators,    \
                                  const typename Atom::Operand& a, uint64_t b, int step) {    \
     constexpr int kA = Atom::kWeight, kB = Atom::kInput;                                     \
     if constexpr (kA == SPRAT_BF16) SPRAT_HALVES(".f32.bf16.bf16", tokens, count, __VA_ARGS__) \
@@ -114,8 +120,10 @@ SPRAT_DEFINE_MULTIPLY_ADD(48, 24, "{%24,%25,%26,%27}, %28", "%29")
 SPRAT_DEFINE_MULTIPLY_ADD(64, 32, "{%32,%33,%34,%35}, %36", "%37")
 SPRAT_DEFINE_MULTIPLY_ADD(96, 48, "{%48,%49,%50,%51}, %52", "%53")
 SPRAT_DEFINE_MULTIPLY_ADD(128, 64, "{%64,%65,%66,%67}, %68", "%69")
+SPRAT_DEFINE_MULTIPLY_ADD(144, 72, "{%72,%73,%74,%75}, %76", "%77")
 SPRAT_DEFINE_MULTIPLY_ADD(160, 80, "{%80,%81,%82,%83}, %84", "%85")
 SPRAT_DEFINE_MULTIPLY_ADD(192, 96, "{%96,%97,%98,%99}, %100", "%101")
+SPRAT_DEFINE_MULTIPLY_ADD(216, 108, "{%108,%109,%110,%111}, %112", "%113")
 SPRAT_DEFINE_MULTIPLY_ADD(256, 128, "{%128,%129,%130,%131}, %132", "%133")
 // clang-format on
 

@@ -12,7 +12,7 @@ from sprat.formats.elements import FLOAT_ELEMENTS, dtype_name
 from sprat.formats.scheme import Scheme
 from sprat.runtime.architectures import Architecture
 from sprat.runtime.backends import NATIVE_BACKENDS, status_on
-from sprat.runtime.known_answers import Trial, quick_trial
+from sprat.runtime.known_answers import Trial, experts_trial, quick_trial
 from sprat.runtime.libraries import find_library
 
 
@@ -50,7 +50,7 @@ def _passes(backend: str, device: torch.device) -> bool:
         return False
     # Every option meets the small trial. The others reach more tiles and ways of dividing K.
     small = quick_trial()
-    larger = [Trial(520, 2100, (1, 16, 40, 300), "silu")]
+    larger = [Trial(520, 2100, (1, 16, 40, 300), "silu"), experts_trial()]
     if device.type == "cuda":
         larger.append(Trial(4100, 160, (90, 2100), "relu"))
     passed = True

@@ -43,7 +43,7 @@ class ExpertWeights:
         return self.up.shape[1] != self.down.shape[2]
 
     def to(self, device: torch.device) -> ExpertWeights:
-        biases = (bias if bias is None else bias.to(device) for bias in self._biases)
+        biases = (bias if bias is None else bias.to(device) for bias in self.biases)
         return ExpertWeights(self.up.to(device), self.down.to(device), *biases)
 
     def without_down_order(self) -> ExpertWeights:
@@ -59,7 +59,7 @@ class ExpertWeights:
         return ExpertWeights(up, replace(self.down, tensors=tensors), bias, self.down_bias)
 
     def run_of_experts(self, start: int, length: int) -> ExpertWeights:
-        biases = (b if b is None else b.narrow(0, start, length).clone() for b in self._biases)
+        biases = (b if b is None else b.narrow(0, start, length).clone() for b in self.biases)
         return ExpertWeights(*(w.narrow(0, start, length) for w in (self.up, self.down)), *biases)  # type: ignore[arg-type]
 
     def inner_shard(self, index: int, count: int) -> ExpertWeights:
@@ -77,7 +77,7 @@ class ExpertWeights:
         )
 
     @property
-    def _biases(self) -> tuple[torch.Tensor | None, ...]:
+    def biases(self) -> tuple[torch.Tensor | None, ...]:
         return self.up_bias, self.down_bias
 
 

@@ -63,9 +63,9 @@ def written_layers(model: nn.Module) -> list[nn.Module]:
 def warn_of_float_experts(model: nn.Module) -> None:
     """Of those whose code computes something that `sprat.Experts` does not."""
     kinds, weights = set(), 0
-    for name, module in model.named_modules():
-        stacks = [p.numel() for p in module.parameters(recurse=False) if p.dim() == 3]
-        is_of_experts = "expert" in f"{name} {type(module).__name__}".lower()
+    for module in model.modules():
+        stacks = [p.numel() for p in module.parameters(recurse=False) if p.dim() > 1]
+        is_of_experts = "Expert" in type(module).__name__
         if stacks and is_of_experts and not FloatExperts.of(module):
             kinds.add(type(module).__name__)
             weights += sum(stacks)

@@ -7,7 +7,9 @@ import torch
 
 from sprat.formats.activations import activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES, Element, dtype_name
-from sprat.formats.reference import reference_linear
+from sprat.formats.experts import ExpertWeights
+from sprat.formats.gating import Gating
+from sprat.formats.reference import reference_experts, reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
 from sprat.formats.table import FORMATS
@@ -24,6 +26,7 @@ class Trial:
     inputs: int
     batches: tuple[int, ...]
     activation: str | None = None
+    experts: int = 1
 
     def fault(
         self, backend: str, device: torch.device, scheme: Scheme, dtype: torch.dtype
@@ -33,7 +36,7 @@ class Trial:
             scheme, self.channels, self.inputs, dtype if dtype in SCALE_DTYPES else torch.bfloat16
         )
         element = int(FLOAT_ELEMENTS[dtype])
-        if torch.ops.sprat.refusal(backend, spec.fields(), element, device.index or 0):
+        if torch.ops.sprat.refusal(backend, spec.fields(self.experts), element, device.index or 0):
             return None
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             weight, x = self._operands
@@ -76,6 +79,41 @@ class Trial:
         return ""
 
 
+@dataclass(frozen=True)
+class ExpertsTrial(Trial):
+    """The weight's rows are dealt to each expert's gate and up, and again to its down."""
+
+    def _compare(
+        self, backend: str, device: torch.device, stored: QuantizedWeight, x: torch.Tensor
+    ) -> str:
+        def stack(rows: int) -> QuantizedWeight:
+            picks = torch.arange(self.experts * rows).view(self.experts, rows) % self.channels
+            return QuantizedWeight.stack([*map(stored.select_outputs, picks)])
+
+        weights = ExpertWeights(stack(2 * self.inputs), stack(self.inputs))
+        # Nearly all is clamped, so that both sides quantize the second GEMM's inputs alike.
+        gating = Gating("relu", limit=2.0**-4)
+        ids = torch.arange(2 * len(x)).view(-1, 2) ** 2 % (self.experts + 2) - 1
+        factors = torch.linspace(0.5, 1.5, ids.numel()).view(-1, 2)
+        expected = reference_experts(x, ids, factors, weights, gating)
+        fields = [weight.spec.fields(self.experts) for weight in (weights.up, weights.down)]
+        up, down = (
+            native.call(torch.ops.sprat.pack, [*weight.to(device).tensors.values()], backend, its)
+            for weight, its in zip((weights.up, weights.down), fields, strict=True)
+        )
+        settings = (up, None, None, down, None, backend, *fields, *gating.numbers(), self.experts)
+        for m in self.batches:
+            routed = (tensor[:m].to(device) for tensor in (x, ids, factors))
+            y = native.call(torch.ops.sprat.experts, *routed, *settings).cpu()
+            if not (y - expected[:m]).norm() <= 2 * _ALLOWED * expected[:m].norm():
+                return f"gave a wrong answer for {m} tokens of experts"
+        return ""
+
+
+def experts_trial() -> Trial:
+    return ExpertsTrial(141, 136, (3, 50), experts=3)
+
+
 def quick_trial() -> Trial:
     """Ragged, and more than one tile each way. It is long enough for K to be split."""
     return Trial(141, 556, (3, 131))
@@ -88,4 +126,7 @@ def wrong_answer(backend: str, device: torch.device) -> str:
         for dtype in SCALE_DTYPES:
             if fault := trial.fault(backend, device, Scheme.of(name), dtype):
                 return f"{name} in {dtype_name(dtype)} {fault}"
+    for name in ("w4a16", "w8a8"):  # Routing differs only by the inputs' size.
+        if fault := experts_trial().fault(backend, device, Scheme.of(name), torch.float16):
+            return f"{name} {fault}"
     return ""

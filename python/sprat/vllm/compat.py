@@ -18,7 +18,7 @@ _MODULES = {
     "vllm.transformers_utils.repo_utils": "get_hf_file_to_dict",
     "vllm.utils.torch_utils": "set_default_torch_dtype",
     "vllm.model_executor.parameter": "ModelWeightParameter",
-    f"{_LAYERS}.fused_moe": "RoutedExperts",
+    f"{_LAYERS}.fused_moe": "FusedMoEMethodBase RoutedExperts UnquantizedFusedMoEMethod",
     f"{_LAYERS}.linear": "LinearBase LinearMethodBase UnquantizedLinearMethod "
     "WEIGHT_LOADER_V2_SUPPORTED register_weight_loader_v2_supported_method",
     f"{_LAYERS}.quantization": "QUANTIZATION_METHODS QuantizationConfig get_quantization_config "
@@ -106,6 +106,18 @@ def own_method_name(settings: dict[str, Any], hf_config: Any, but_for: str) -> s
 def offloads_weights(vllm_config: Any) -> bool:
     offload = vllm_config.offload_config
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+
+
+def experts_feature_in_use(layer: Any) -> str:
+    """One that needs vLLM's own modular kernels, or its own weights."""
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    features = {
+        "LoRA": moe.is_lora_enabled,
+        "data parallelism": parallel.dp_size > 1 or parallel.use_all2all_kernels,
+        "load balancing": parallel.enable_eplb or moe.num_experts != moe.num_logical_experts,
+        "fused shared experts": layer.expert_map_manager.num_fused_shared_experts,
+    }
+    return next((feature for feature, is_used in features.items() if is_used), "")
 
 
 def padding_outputs(layer: nn.Module) -> int:

@@ -92,16 +92,21 @@ class SpratQuantizationConfig(QuantizationConfig):  # type: ignore[misc]
         )
 
     def _experts_method(self, layer: nn.Module, prefix: str) -> Any:
+        from sprat.vllm.experts_method import SpratExpertsMethod, obstacle
+
+        if not (cause := obstacle(layer)):
+            return SpratExpertsMethod(self, layer)
+        cause = f"sprat has no kernel for experts with {cause}"
+        if self._saved and is_manifest(self._saved) and self._saved.get("format_version", 0) >= 3:
+            raise ValueError(f"{cause}, and vLLM cannot read sprat's: {prefix}")
         if not self._saved or is_manifest(self._saved):
-            log.warning_once("sprat has no kernel for experts, so they stay in float")
+            log.warning_once("%s, so they stay in float", cause)
             return None
         try:
             method = self.own.get_quant_method(layer, prefix)
         except Exception as error:  # vLLM refuses in many ways.
-            raise ValueError(f"neither sprat nor vLLM can run {prefix}: {error!r}") from error
-        log.warning_once(
-            "sprat has no kernel for experts, so vLLM's %s runs them", type(method).__name__
-        )
+            raise ValueError(f"{cause}, nor can vLLM run {prefix}: {error!r}") from error
+        log.warning_once("%s, so vLLM's %s runs them", cause, type(method).__name__)
         return method
 
     @property

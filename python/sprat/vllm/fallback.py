@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.vllm import compat
 from sprat.vllm.config import log
+from sprat.vllm.experts_method import BIASES, WEIGHTS
 from sprat.vllm.sources import Source
 
 Arrival = tuple[Source, torch.Tensor, tuple[Any, ...]]  # With its marker and its shard's id.
@@ -32,6 +34,37 @@ def give_to_vllm(layer: Any, arrivals: Sequence[Arrival], cause: str) -> None:
     log.warning_once(
         "sprat leaves some layers to vLLM's %s: %s", type(layer.quant_method).__name__, cause
     )
+
+
+def give_experts_to_vllm(layer: Any, saved: SavedExperts, cause: str) -> None:
+    ours = layer.quant_method
+    try:
+        method = ours.config.own.get_quant_method(layer, layer.layer_name)
+        layer._parameters.clear()
+        _create_experts(layer, method)
+        tensors = ((key.removeprefix(f"{saved.name}."), t) for key, t in saved.tensors.items())
+        if not [*layer.load_weights(tensors)]:
+            raise ValueError("it does not know their names")
+    except Exception as error:  # vLLM refuses in many ways.
+        causes = f"{cause}; nor can vLLM ({error!r})"
+        raise ValueError(f"sprat cannot run {saved.name}: {causes}") from error
+    log.warning_once("sprat leaves some experts to vLLM's %s: %s", type(method).__name__, cause)
+
+
+def keep_experts_in_float(layer: Any) -> None:
+    loaded = {
+        name: layer._parameters.pop(name) for name in (*WEIGHTS, *BIASES) if hasattr(layer, name)
+    }
+    _create_experts(layer, compat.UnquantizedFusedMoEMethod(layer.moe_config))
+    for name, values in loaded.items():
+        getattr(layer, name).data.copy_(values)
+
+
+def _create_experts(layer: Any, method: Any) -> None:
+    ours, whole = layer.quant_method, {"intermediate_size_full": layer.moe_config.intermediate_size}
+    with ours.device:
+        method.create_weights(layer=layer, **ours.arguments | whole)
+    layer.quant_method = method
 
 
 def _load(layer: Any, source: Source, marker: torch.Tensor, shard_id: tuple[Any, ...]) -> None:

@@ -11,12 +11,15 @@ import torch
 from torch import nn
 
 from sprat.checkpoints.opening import SETTINGS_FILES, settings_beside
-from sprat.checkpoints.schemes.base import SavedLayer
+from sprat.checkpoints.schemes.base import CheckpointScheme, SavedLayer
+from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.checkpoints.schemes.manifest import METHOD, is_manifest, is_request
 from sprat.checkpoints.schemes.methods import scheme_of
-from sprat.nn.linear import Linear
+from sprat.nn.packed import PackedLayer
 from sprat.vllm import compat, dummy
 from sprat.vllm.config import SpratQuantizationConfig, log
+from sprat.vllm.experts_method import SpratExpertsMethod
+from sprat.vllm.experts_receiver import ExpertsReceiver, saved_name_of
 from sprat.vllm.method import SpratLinearMethod
 from sprat.vllm.names import as_published
 from sprat.vllm.receiver import Receiver, install
@@ -24,11 +27,13 @@ from sprat.vllm.request import Request
 from sprat.vllm.shard import Piece, Shard
 from sprat.vllm.sources import Markers, Source, Weights, quantized_last
 
+_METHODS = (SpratLinearMethod, SpratExpertsMethod)
+
 
 def prepare(model: Any) -> None:
     """For a model that vLLM has just built, with any quantization or none."""
     methods = [getattr(module, "quant_method", None) for module in model.modules()]
-    if method := next((m for m in methods if isinstance(m, SpratLinearMethod)), None):
+    if method := next((m for m in methods if isinstance(m, _METHODS)), None):
         for part in model.modules():  # A language model within it has been here already.
             if isinstance(vars(part).get("load_weights"), Loading):
                 del part.load_weights
@@ -71,12 +76,25 @@ class Loading:
             weight: Any = getattr(layer, "weight", None) if isinstance(layer, layers) else None
             if hasattr(weight, "weight_loader") and weight.dim() == 2 and weight not in receivers:
                 receivers[weight] = Receiver(name, layer, markers, self._decode)
+        experts = self._experts_receivers()
+        if self._scheme and experts:
+            weights = _without_quantized_experts(weights, experts, self._scheme)
         weights = self._marked(weights, markers, receivers)
         if self._scheme and self._scheme.layers is not None:
             weights = as_published(weights, self._vllm_config.model_config)
         loaded = self._load_weights(weights, *args, **kwargs)
+        for receiver in experts:
+            receiver.finish(loaded)
         self._finish([*receivers.values()], loaded)
         return loaded
+
+    def _experts_receivers(self) -> list[ExpertsReceiver]:
+        request = self._request
+        return [
+            ExpertsReceiver(name, m, request.quantize if request and request.takes(m) else None)
+            for name, m in self._model.named_modules()
+            if isinstance(m, compat.RoutedExperts) and _awaits_weight(m)
+        ]
 
     def _marked(self, weights: Weights, markers: Markers, receivers: Any) -> Iterator[Any]:
         has_experts = any(isinstance(m, compat.RoutedExperts) for m in self._model.modules())
@@ -154,8 +172,10 @@ class Loading:
     def _await_random_weights(self) -> None:
         """They are made last, since vLLM would overwrite them with invalid ones."""
         assert self._request
-        layers: list[Any] = [m for m in self._model.modules() if _awaits_weight(m)]
-        for layer in layers:
+        for receiver in self._experts_receivers():
+            receiver.await_random_weights(self._report_if_whole)
+        layers: list[Any] = [m for m in self._model.modules() if isinstance(m, compat.LinearBase)]
+        for layer in filter(_awaits_weight, layers):
             if not self._request.takes(layer):
                 layer.weight.data = dummy.random_weight(layer.weight)
                 layer.quant_method = compat.UnquantizedLinearMethod()
@@ -165,11 +185,14 @@ class Loading:
 
     def _make_random(self, layer: Any, like: torch.Tensor) -> None:
         self._install(layer, dummy.random_weight(like))
+        self._report_if_whole()
+
+    def _report_if_whole(self) -> None:
         if not any(_awaits_weight(m) and not hasattr(m, "sprat") for m in self._model.modules()):
             self._report()
 
     def _report(self) -> None:
-        layers = [module for module in self._model.modules() if isinstance(module, Linear)]
+        layers = [module for module in self._model.modules() if isinstance(module, PackedLayer)]
         kinds = sorted({f"{layer._spec.scheme.format} on {layer._home}" for layer in layers})
         log.info("sprat runs %d layers: %s", len(layers), ", ".join(kinds))
         # vLLM caches compiled graphs by its config, and they hold formats and back ends.
@@ -181,12 +204,30 @@ class Loading:
             extra["sprat_layers"] = hashlib.sha256(text.encode()).hexdigest()
 
 
+def _without_quantized_experts(
+    weights: Weights, receivers: list[ExpertsReceiver], scheme: CheckpointScheme
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """They go straight to their layers, since a model knows only one of their sets of names."""
+    layers: dict[str, SavedExperts] = {}
+    for key, tensor in weights:
+        if name := SavedExperts.layer_of(key):
+            layers.setdefault(name, SavedExperts(name)).add(key, tensor.cpu())
+        else:
+            yield key, tensor
+    for receiver in receivers:
+        name = saved_name_of(receiver.layer.layer_name, layers)
+        if name and layers[name].is_quantized(scheme):
+            receiver.take(layers.pop(name), scheme)
+    for saved in layers.values():
+        yield from saved.tensors.items()
+
+
 def _is_head(module: nn.Module) -> bool:
     return isinstance(module, compat.ParallelLMHead)
 
 
 def _awaits_weight(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "quant_method", None), SpratLinearMethod)
+    return isinstance(getattr(module, "quant_method", None), _METHODS)
 
 
 def _settings_beside(model: Any) -> list[Any]:

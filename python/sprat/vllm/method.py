@@ -31,7 +31,7 @@ class SpratLinearMethod(LinearMethodBase):  # type: ignore[misc]
         **_: Any,
     ) -> None:
         """A placeholder that looks like the float weight, and takes no memory."""
-        _watch_for_models()
+        watch_for_models()
         self.arguments = {
             "input_size_per_partition": input_size_per_partition,
             "output_partition_sizes": output_partition_sizes,
@@ -57,7 +57,7 @@ class SpratLinearMethod(LinearMethodBase):  # type: ignore[misc]
 
 
 @functools.cache
-def _watch_for_models() -> None:
+def watch_for_models() -> None:
     from sprat.vllm.loading import prepare
 
     compat.after_models_are_built(prepare)

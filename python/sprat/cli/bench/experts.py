@@ -51,7 +51,7 @@ def time_experts(
             timings += _timings(name, kernel, make(weights), tokens, setting)
         except Exception as error:
             print(f"{kernel} is left out: it fails on {name}: {error}", file=sys.stderr)
-    layer = sprat.Experts.from_weights(*weights, **setting.options())
+    layer = sprat.Experts.from_weights(weights[0], weights[1], **setting.options())
     for backend in backends:
         with sprat.use_backend(backend):
             timings += _timings(name, f"sprat {backend}", _whole(layer), tokens, setting)

@@ -19,7 +19,7 @@ using emulator::cta_index, emulator::kThreads, emulator::sync_cta, emulator::thr
 constexpr int kDeviceType = SPRAT_CPU;
 
 inline void raise_atomically(uint32_t& shared, uint32_t value) { shared = at_least(shared, value); }
-inline int increment_atomically(int& shared) { return shared++; }
+inline int add_atomically(int& shared, int more) { return (shared += more) - more; }
 
 // Few enough that small problems both split K and do not.
 inline int compute_units(int) { return 6; }
