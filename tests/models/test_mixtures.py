@@ -163,10 +163,9 @@ def test_experts_with_orders_and_zero_points_of_their_own_are_saved_again(tmp_pa
     assert_opens_as(tmp_path / "again", model)
 
 
-@pytest.mark.parametrize("renames", [{}, {"gate_up_proj_(?=blocks|scales)": "mlp1_weight."}])
-def test_gpt_osss_mxfp4(renames, tmp_path):
+def test_mxfp4_of_gpt_oss(tmp_path):
     model = tiny_mixture("gpt_oss", intermediate_size=96)
-    write(tmp_path, model, mxfp4_experts(model), {"quant_method": "mxfp4"}, renames)
+    write(tmp_path, model, mxfp4_experts(model), {"quant_method": "mxfp4"})
     assert "mxfp4a16" in repr(assert_opens_as(tmp_path, model))
 
 

@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with attention, routing, input preparation and greedy sampling in plain torch."""
+"""vLLM's CPU worker, with attention, routing, input preparation and sampling in plain torch."""
 
 import itertools
 

@@ -10,8 +10,8 @@ from engines import ON_GPU, SAME, engine, error_against, llama, model_in, sprats
 from sprat.formats.bits import unpack_bits
 from test_other_tools import layers_of
 from test_published import GPTQ
-from tiny_models import tiny_model
-from writers import Weight, packed, words, write
+from tiny_models import tiny_mixture
+from writers import packed, with_packed_experts, words, write
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="no GPU")
 SYMMETRIC = GPTQ | {"sym": True, "desc_act": False, "format": "gptq"}
@@ -75,25 +75,23 @@ def test_real_weights_give_marlins_tokens_but_for_near_ties(
     assert alike > 24 * len(PROMPTS)
 
 
-def test_experts_go_to_vllm_and_the_other_layers_do_not(tmp_path):
+@pytest.mark.parametrize("when", ["built", "loaded"])
+def test_experts_that_sprat_cannot_run_go_to_vllm(when, tmp_path, monkeypatch):
+    def symmetric(_, weight):
+        weight.zeros[:], weight.scales = 8, weight.scales.abs()
+
+    if when == "built":
+        monkeypatch.setattr("sprat.vllm.experts_method.obstacle", lambda _: "a new activation")
+    else:
+        monkeypatch.setattr("sprat.vllm.experts_receiver.best_backend", lambda *_: "reference")
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "head_dim": 32}
-    model = tiny_model("causal", "qwen3_moe", torch.float16, **sizes, num_hidden_layers=1)
+    model = tiny_mixture("qwen3_moe", **sizes)
     tensors = packed(model, lambda weight: weight.gptq(1), {"self_attn": 4}, symmetric=True)
-    experts, prefix = model.model.layers[0].mlp.experts, "model.layers.0.mlp.experts"
-    del tensors[f"{prefix}.gate_up_proj"], tensors[f"{prefix}.down_proj"]
-    for expert, (gate_up, down) in enumerate(
-        zip(experts.gate_up_proj, experts.down_proj, strict=True)
-    ):
-        for name, values in zip(("gate", "up", "down"), (*gate_up.chunk(2), down), strict=True):
-            weight = Weight(128, 128, group_size=32)
-            weight.zeros[:], weight.scales = 8, weight.scales.abs() / 32
-            values.data.copy_(weight.values())
-            parts = weight.gptq(1)[1]
-            tensors |= {f"{prefix}.{expert}.{name}_proj.{part}": parts[part] for part in parts}
+    tensors = with_packed_experts(tensors, model, lambda weight: weight.gptq(1), edit=symmetric)
     write(tmp_path, model, tensors, SYMMETRIC)
     with sprats_log() as lines, engine(tmp_path, quantization="sprat") as llm:
-        assert len(layers_of(model_in(llm))) == 2 and error_against(model.float(), llm) < 4 * SAME
-    assert sum("no kernel for experts, so vLLM's" in line for line in lines) == 1
+        assert len(layers_of(model_in(llm))) == 4 and error_against(model, llm) < 4 * SAME
+    assert sum("experts" in line and "vLLM's" in line for line in lines) == 1
 
 
 def test_a_layer_that_sprat_has_no_kernel_for_goes_to_vllm(tmp_path, monkeypatch):

@@ -37,7 +37,7 @@ def test_published_experts(kind, layout, how, tmp_path):
     assert_serves(tmp_path, published(tmp_path, kind, layout, **how))
 
 
-def test_gpt_osss_mxfp4(tmp_path):
+def test_mxfp4_of_gpt_oss(tmp_path):
     model = tiny_mixture("gpt_oss", **SIZES | {"head_dim": 64})
     write(tmp_path, model, mxfp4_experts(model), {"quant_method": "mxfp4"})
     assert_serves(tmp_path, model)

@@ -61,3 +61,13 @@ def test_bad_arguments_are_named(arguments, words, capsys):
     with pytest.raises(SystemExit) as stop:
         raise SystemExit(main(["bench", *arguments]))
     assert stop.value.code != 0 and words in capsys.readouterr().err
+
+
+def test_a_layer_of_experts(monkeypatch, capsys):
+    from sprat.cli.bench import experts
+
+    monkeypatch.setitem(experts.EXPERTS, "mixtral", experts.ExpertsShape(4, 2, 128, 64))
+    assert main(["bench", "--device=cpu", "--shapes", "mixtral", "--tokens", "1", "5"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:] if line.strip()]
+    times = {row[0]: [float(time) for time in row[-2:]] for row in rows}
+    assert min(times["torch"] + times["sprat"]) > 0

@@ -77,28 +77,27 @@ __global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumbe
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0),
             lane = threadIdx.x % kWarpThreads;
-  if (threadIdx.x < arguments.plan.stages) {
-    const Ring ring(arguments);
-    ring.filled(threadIdx.x).init(1);
-    const bool waits_for_peer = arguments.plan.multicast > 1 && issues_multicast(threadIdx.x);
-    ring.emptied(threadIdx.x).init(kTile.consumer_warps() * kWarpThreads + waits_for_peer);
-    if (threadIdx.x == 0) {
-      ring.inbox_filled().init(1);
-      ring.cluster_drained().init(arguments.plan.split_k);
-    }
-    publish_barriers();
-  }
-  __syncthreads();
-  if (arguments.plan.cluster_size() > 1) sync_cluster();
-
+  const bool is_cluster = arguments.plan.cluster_size() > 1;
+  // The producer finds its first tile, and asks for its weights, while the barriers are made.
   if (warp >= kTile.consumer_warps()) {
+    if (is_cluster) arrive_at_cluster();
     if constexpr (kTile.trades_registers()) give_up_registers<24>();
-    if (warp == kTile.consumer_warps() && elect_one())
-      Producer<kTile, (Decoder::kScaleBytes > 0)>(arguments).run();
-  } else {
-    if constexpr (kTile.trades_registers()) take_registers<240>();
-    consume<Decoder, kTile, Span>(arguments, warp, lane);
+    if (warp > kTile.consumer_warps()) return is_cluster ? wait_for_cluster() : void();
+    Producer<kTile, (Decoder::kScaleBytes > 0)> producer(arguments);
+    const bool has_work = producer.start();
+    wait_for_consumers<kTile.consumer_warps()>();
+    if (is_cluster) wait_for_cluster();
+    if (has_work && elect_one()) producer.run();
+    return;
   }
+  if (elect_one()) Ring(arguments).init_barriers<kTile>(arguments.plan, warp);
+  __syncwarp();
+  if (is_cluster) arrive_at_cluster();
+  signal_producer<kTile.consumer_warps()>();
+  sync_warps<kTile.consumer_warps()>();
+  if (is_cluster) wait_for_cluster();
+  if constexpr (kTile.trades_registers()) take_registers<240>();
+  consume<Decoder, kTile, Span>(arguments, warp, lane);
 }
 
 // x as boxes of this many tokens.

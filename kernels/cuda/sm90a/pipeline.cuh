@@ -51,6 +51,22 @@ class Ring {
   SPRAT_DEVICE Barrier filled(int stage) const { return {barriers_ + 16 + 16 * stage}; }
   SPRAT_DEVICE Barrier emptied(int stage) const { return {barriers_ + 24 + 16 * stage}; }
 
+  // One thread of each consumer warp makes some, since a warp makes only one at a time.
+  template <Tile kTile>
+  SPRAT_DEVICE void init_barriers(const Plan& plan, int warp) const {
+#pragma unroll 1
+    for (int stage = warp; stage < stages_; stage += kTile.consumer_warps()) {
+      const bool waits_for_peer = plan.multicast > 1 && issues_multicast(stage);
+      filled(stage).init(1);
+      emptied(stage).init(kTile.consumer_warps() * kWarpThreads + waits_for_peer);
+    }
+    if (warp == kTile.consumer_warps() - 1) {
+      inbox_filled().init(1);
+      cluster_drained().init(plan.split_k);
+    }
+    publish_barriers();
+  }
+
   SPRAT_DEVICE void wait_until_filled() const { filled(stage_).wait(lap_parity_); }
   // On the first lap this asks about the phase before the first, which counts as ended.
   SPRAT_DEVICE void wait_until_emptied() const { emptied(stage_).wait(lap_parity_ ^ 1); }

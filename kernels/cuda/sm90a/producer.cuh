@@ -12,41 +12,49 @@ class Producer {
 
  public:
   SPRAT_DEVICE explicit Producer(const Arguments& arguments)
-      : arguments_(arguments), gemm_(arguments.gemm), ring_(arguments) {}
+      : arguments_(arguments), gemm_(arguments.gemm), ring_(arguments), schedule_(arguments) {}
 
-  SPRAT_DEVICE void run() {
-    Schedule schedule(arguments_);
-    prefetch_map(arguments_.x_map);
+  // The whole warp calls this. It touches no barrier, and returns whether the CTA has a tile.
+  SPRAT_DEVICE bool start() {
+    if (elect_one()) prefetch_map(arguments_.x_map);
     if (gemm_.is_grouped()) {
       // The fence keeps an earlier layer's tiles from being read out of L1.
       gemm_.routing.is_settled ? __threadfence() : pdl_wait();
-      if (!schedule.has_more()) return;
+      if (!schedule_.has_more()) return false;
     }
-    Range k_tiles = aim_at(schedule.next());
+    aim_at(schedule_.next());
     // Memory stays busy while the last kernel drains. Only a prefetch is safe this early: that
     // kernel may be writing these very weights, and L2 would still end up with what it wrote.
-    prefetch(k_tiles.begin, min(kPrefetchKTiles, k_tiles.end - k_tiles.begin));
-    pdl_wait();
+    if (elect_one()) {
+      prefetch(k_tiles_.begin, min(kPrefetchKTiles, k_tiles_.end - k_tiles_.begin));
+      prefetch_channel_scales();
+    }
+    __syncwarp();
+    return true;
+  }
 
+  SPRAT_DEVICE void run() {
+    pdl_wait();
     // An expert with so few rows to a tile seldom has a second one.
     const uint64_t policy = l2_policy(arguments_.grid.token_tiles == 1 ||
                                       (gemm_.is_grouped() && kTile.warpgroups == 1));
     while (true) {
-      for (int input = k_tiles.begin * kTileK; input < k_tiles.end * kTileK;
+      for (int input = k_tiles_.begin * kTileK; input < k_tiles_.end * kTileK;
            input += kTile.stage_inputs()) {
         ring_.wait_until_emptied();
         fill_stage(input, policy);
         first_lap_ &= ring_.stage() + 1 < arguments_.plan.stages;
         ring_.advance();
       }
-      if (!schedule.has_more()) break;
-      k_tiles = aim_at(schedule.next());
+      if (!schedule_.has_more()) break;
+      aim_at(schedule_.next());
+      prefetch_channel_scales();
     }
     pdl_launch_dependents();
   }
 
  private:
-  SPRAT_DEVICE Range aim_at(Segment segment) {
+  SPRAT_DEVICE void aim_at(Segment segment) {
     const auto [panel, rows] = Schedule::place_of(arguments_, segment);
     const uint8_t* packed = gemm_.packed_of(rows.expert);
     first_token_ = rows.begin;
@@ -56,11 +64,13 @@ class Producer {
                          : arguments_.box_rows;
     codes_ = packed + gemm_.layout.k_tile_offset(panel, 0);
     records_ = packed + gemm_.layout.record_offset(panel, 0);
-    if (gemm_.layout.channel_scale_bytes) {
-      prefetch_to_l2(gemm_.channel_scales_of(rows.expert) + panel * kPanelChannels,
-                     kPanelChannels * sizeof(float));
-    }
-    return segment.k_tiles;
+    channel_scales_ = gemm_.channel_scales_of(rows.expert) + panel * kPanelChannels;
+    k_tiles_ = segment.k_tiles;
+  }
+
+  SPRAT_DEVICE void prefetch_channel_scales() const {
+    if (gemm_.layout.channel_scale_bytes)
+      prefetch_to_l2(channel_scales_, kPanelChannels * sizeof(float));
   }
 
   SPRAT_DEVICE uint64_t codes_offset(uint32_t input) const {
@@ -114,6 +124,9 @@ class Producer {
   const Arguments& arguments_;
   const Gemm& gemm_;
   Ring ring_;
+  Schedule schedule_;
+  Range k_tiles_;
+  const float* channel_scales_;
   const uint8_t *codes_, *records_;
   int first_token_, copied_rows_;
   bool first_lap_ = true;

@@ -110,11 +110,22 @@ SPRAT_DEVICE void sync_warps() {
   asm volatile("bar.sync 1, %0;" ::"n"(32 * Warps) : "memory");
 }
 
-// Waits for every thread of the cluster. It orders no memory but published barriers.
-SPRAT_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
+// Once, at the start. The consumers do not wait.
+template <int ConsumerWarps>
+SPRAT_DEVICE void signal_producer() {
+  asm volatile("bar.arrive 2, %0;" ::"n"(32 * (ConsumerWarps + 1)) : "memory");
 }
+
+template <int ConsumerWarps>
+SPRAT_DEVICE void wait_for_consumers() {
+  asm volatile("bar.sync 2, %0;" ::"n"(32 * (ConsumerWarps + 1)) : "memory");
+}
+
+// Every thread of a cluster does both. They order no memory but published barriers.
+SPRAT_DEVICE void arrive_at_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+SPRAT_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 SPRAT_DEVICE uint32_t in_cta(uint32_t address, int rank) {
   uint32_t mapped;

@@ -75,7 +75,9 @@ def run(options: argparse.Namespace) -> None:
     before, after = (result.figures for result in results.values())
     print_changes(options.format, before, after)
     print()
-    layers = (module for module in model.modules() if isinstance(module, sprat.Linear))
+    layers = (
+        module for module in model.modules() if isinstance(module, sprat.Linear | sprat.Experts)
+    )
     for kernel in sorted({str(sprat.explain(layer)) for layer in layers}):
         print(f"Kernel: {kernel}")
 

@@ -14,13 +14,13 @@ from sprat.formats.scheme import UnsupportedError
 from sprat.formats.spec import INPUT_ORDER, SCALES, ZEROS
 from sprat.formats.weight import QuantizedWeight
 
-_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "w13": "gate_up", "mlp1": "gate_up"}
-_ROLES |= {"mlp2": "down"} | {f"{role}_proj": role for role in _ROLES.values()}
+_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "w13": "gate_up"}
+_ROLES |= {f"{role}_proj": role for role in _ROLES.values()}
 _ROLE = f"(?P<role>{'|'.join(_ROLES)})"
 _KEYS = [
     rf"(?P<layer>.*?\bexperts)(\.experts)?\.(?P<expert>\d+)\.{_ROLE}\.(?P<part>\w+)",
     rf"(?P<layer>.*\bexperts)\.{_ROLE}s\.(?P<expert>\d+)\.(?P<part>\w+)",
-    rf"(?P<layer>.*\bexperts)\.{_ROLE}(_weight)?[._](?P<part>\w+)",
+    rf"(?P<layer>.*\bexperts)\.{_ROLE}[._](?P<part>\w+)",
 ]
 
 

@@ -44,7 +44,9 @@ def time_experts(
     has_humming = setting.device.type == "cuda" and importlib.util.find_spec("humming")
     if with_peers and has_humming and setting.scheme.format in ("w4a16", "mxfp4a16"):
         version = importlib.metadata.version("humming-kernels")
-        makers[f"Humming {version}, GEMMs alone"] = functools.partial(humming_gemms, setting)
+        for layout in ("indexed", "grouped_contiguous"):
+            make = functools.partial(humming_gemms, setting, layout)
+            makers[f"Humming {version} {layout}, GEMMs alone"] = make
     timings = []
     for kernel, make in makers.items():
         try:
@@ -102,8 +104,7 @@ def _torch_gemms(weights: Sequence[torch.Tensor]) -> Prepare:
     return prepare
 
 
-def humming_gemms(setting: Setting, weights: Sequence[torch.Tensor]) -> Prepare:
-    """In its indexed layout, which vLLM uses."""
+def humming_gemms(setting: Setting, layout: str, weights: Sequence[torch.Tensor]) -> Prepare:
     from humming.config import GemmType
     from humming.layer import HummingLayer
     from humming.testing.data import generate_moe_tensors
@@ -123,12 +124,14 @@ def humming_gemms(setting: Setting, weights: Sequence[torch.Tensor]) -> Prepare:
         layers[-1].transform()
 
     def prepare(x: torch.Tensor, ids: torch.Tensor) -> Call:
-        calls, kind = [], GemmType.INDEXED
-        inputs = [x, x.new_empty(ids.numel(), weights[1].shape[2]).normal_()]
-        for layer, rows, top_k in zip(layers, inputs, (ids.shape[1], 1), strict=True):
+        calls, kind = [], GemmType(layout)
+        inputs = [x.new_empty(ids.numel(), weight.shape[2]).normal_() for weight in weights]
+        inputs[0], first_top_k = (x, ids.shape[1]) if layout == "indexed" else (inputs[0], 1)
+        for layer, rows, top_k in zip(layers, inputs, (first_top_k, 1), strict=True):
             tuning = get_heuristics_config(layer.humming_config, ids.numel(), gemm_type=kind)
-            sort = generate_moe_tensors(ids, len(weights[0]), kind, tuning["block_shape"][0])[2:]
-            given = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), sort, strict=True))
+            sort = generate_moe_tensors(ids, len(weights[0]), kind, tuning["block_shape"][0])[1:]
+            names = ("expert_layout", "sorted_ids", "expert_ids", "num_tokens_padded")
+            given = dict(zip(names, sort, strict=True))
             given |= {"compute_config": {"gemm_type": kind.value}, "tuning_config": tuning}
             calls.append(functools.partial(layer, rows, top_k=top_k, **given))
         return lambda: [call() for call in calls]
