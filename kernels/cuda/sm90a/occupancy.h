@@ -54,12 +54,24 @@ inline Plan without_room(const Plan& plan, const Gemm& gemm, const Machine& mach
   return alone;
 }
 
+// Experts' smallest tiles run up to 6% faster on two CTAs a multiprocessor with deep rings than
+// on more with shallow ones, unless only more can take them all at once.
+inline Plan in_deep_pairs(const Plan& plan, const Gemm& gemm, const Device& device) {
+  constexpr int kStages = 8;
+  const int places = 2 * device.multiprocessors;
+  const double tiles = gemm.layout.panels * gemm.likely_token_tiles(kTiles[0].tokens);
+  const bool fits_more = tiles > places && tiles <= plan.resident * device.multiprocessors;
+  if (plan.tile != 0 || plan.split_k > 1 || plan.resident == 2 || fits_more) return plan;
+  Plan pairs{plan.tile, 1, 1, 2, at_most(plan.clusters, places)};
+  pairs.stages = at_most(stage_count(pairs, gemm, device), kStages);
+  return pairs;
+}
+
 // Very many long tiles of the smallest kind run up to 8% faster if they are dealt evenly to rather
 // fewer than two CTAs a multiprocessor, which leave room for the next kernel's two.
 inline Plan in_even_waves(const Plan& plan, const Gemm& gemm, const Device& device) {
   constexpr int kFewestKTiles = 32, kFewestStages = 4;
   const int tiles = gemm.layout.panels, places = 2 * device.multiprocessors;
-  if (gemm.is_grouped()) return plan;
   if (!kTiles[plan.tile].is_small() || tiles <= places || gemm.layout.k_tiles < kFewestKTiles)
     return plan;
   Plan even{plan.tile, 1, 1, 4, int(ceil_div(tiles, ceil_div(tiles, places)))};

@@ -89,7 +89,8 @@ inline int choose_tile_rows(const Gemm& gemm) {
 // A candidate as it is launched.
 inline Plan refined(Plan plan, const Gemm& gemm, const Machine& machine) {
   plan = with_shorter_ring(plan, gemm, machine.device);
-  return in_even_waves(without_room(plan, gemm, machine), gemm, machine.device);
+  plan = without_room(plan, gemm, machine);
+  return (gemm.is_grouped() ? in_deep_pairs : in_even_waves)(plan, gemm, machine.device);
 }
 
 // `forced` is as in SpratProblem.
