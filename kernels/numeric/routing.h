@@ -47,9 +47,13 @@ class Router {
  private:
   static constexpr int kMostKeptRows = 256;  // Reading one back from memory takes a while.
 
+#ifdef __HIP__
+  using Piece = unsigned __int128;  // clang would keep an array of structs in memory.
+#else
   struct alignas(16) Piece {
     uint32_t words[4];
   };
+#endif
 
   SPRAT_INLINE static int expert_of(const SpratRouteJob& job, int slot) {
     const int64_t id = job.id_bytes == 8 ? static_cast<const int64_t*>(job.ids)[slot]

@@ -52,8 +52,8 @@ struct Backend {
   static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
                          const SpratContext& context) {
     const Layout layout(weight);
-    launch(dequantize_k_tile, int64_t{layout.panels} * layout.k_tiles, context, weight,
-           static_cast<const uint8_t*>(from), FloatMatrix{to, element});
+    launch(dequantize_k_tile, int64_t{kDequantizingCtas} * layout.panels * layout.k_tiles, context,
+           weight, static_cast<const uint8_t*>(from), FloatMatrix{to, element});
   }
 
   static int tile_rows(const SpratProblem& problem) {

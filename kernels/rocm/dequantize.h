@@ -23,24 +23,27 @@ SPRAT_DEVICE StoredRow row_in(const uint8_t* fragment, FragmentShape shape, bool
   return row;
 }
 
-// A CTA for each K tile of a panel. Neighbouring threads write neighbouring inputs.
+constexpr int kTileRows = kTileK / kRowInputs;
+constexpr int kDequantizingCtas = kPanelChannels * kTileRows / kThreads;  // For each K tile.
+
+// A thread takes one row. Neighbouring threads write neighbouring inputs.
 SPRAT_KERNEL void dequantize_k_tile(SpratWeight weight, const uint8_t* packed, FloatMatrix to) {
-  constexpr int kTileRows = kTileK / kRowInputs, kRunRows = kRunInputs / kRowInputs;
+  constexpr int kRunRows = kRunInputs / kRowInputs;
   const Layout layout(weight);
-  const int panel = cta_index() / layout.k_tiles, k_tile = cta_index() % layout.k_tiles;
+  const int tile = cta_index() / kDequantizingCtas;
+  const int panel = tile / layout.k_tiles, k_tile = tile % layout.k_tiles;
+  const int slot = (cta_index() % kDequantizingCtas * kThreads + thread_index()) / kTileRows;
   const int index = thread_index() % kTileRows, input = k_tile * kTileK + index * kRowInputs;
-  for (int slot = thread_index() / kTileRows; slot < kPanelChannels; slot += kThreads / kTileRows) {
-    const int channel = panel * kPanelChannels + slot;
-    const int lane = index % kRunRows * kFragmentSide + slot % kFragmentSide;
-    StoredRow row = row_in(packed + layout.fragment_offset(channel, k_tile), layout.fragment,
-                           weight.quant.element == SPRAT_INT4, lane, index / kRunRows);
-    const uint8_t* record = packed + layout.record_offset(panel, group_of(weight, input));
-    row.read_group<Record>(weight.quant, record, slot);
-    if (has_channel_scales(weight)) {
-      row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
-    }
-    to.write(weight, row, channel, input);
+  const int channel = panel * kPanelChannels + slot;
+  const int lane = index % kRunRows * kFragmentSide + slot % kFragmentSide;
+  StoredRow row = row_in(packed + layout.fragment_offset(channel, k_tile), layout.fragment,
+                         weight.quant.element == SPRAT_INT4, lane, index / kRunRows);
+  const uint8_t* record = packed + layout.record_offset(panel, group_of(weight, input));
+  row.read_group<Record>(weight.quant, record, slot);
+  if (has_channel_scales(weight)) {
+    row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
   }
+  to.write(weight, row, channel, input);
 }
 
 }  // namespace sprat::rocm

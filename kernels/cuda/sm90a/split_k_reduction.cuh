@@ -94,7 +94,7 @@ class SplitKReduction {
       const int token = index % kStripLots * kLotFragments * kFragmentTokens;
       // Copies, since a choice between addresses would put both in local memory.
       const bool is_first = kTile.strips() == 1 || index < kStripLots;
- const Writer writer = is_first ? Writer(writers[0]) : Writer(writers[1]);
+      const Writer writer = is_first ? Writer(writers[0]) : Writer(writers[1]);
       writer.write({tokens.begin + token, tokens.end}, accumulators,
                    StagedTokenScales<kTile>(arguments_, warp_, lane_).from(token));
     }
