@@ -204,14 +204,14 @@ void multiply_tiles(const SpratProblem& problem, const SpratRowTile* tiles, int 
                                            (tile->end - tile->begin) * kTileK);
   });
   // Tiles go fastest, so that each thread gets a like part of large ones and of small ones.
-  parallel_each(context, layout.strips * count, k * rows / count * kStripChannels,
-                [&](int64_t index) {
-                  const SpratRowTile& tile = tiles[index % count];
-                  StripGemm<Decoder, Sparse> loop(problem_of_tile(problem, tile, layout.bytes()),
-                                                  tile.end - tile.begin);
-                  loop.multiply(index / count, staged(tile));
-                  loop.store(index / count, tile.begin, input_sums + tile.begin - first);
-                });
+  parallel_each(
+      context, layout.strips * count, k * rows / count * kStripChannels, [&](int64_t index) {
+        const SpratRowTile& tile = tiles[index % count];
+        StripGemm<Decoder, Sparse> loop(problem_of_expert(problem, tile.expert, layout.bytes()),
+                                        tile.end - tile.begin);
+        loop.multiply(index / count, staged(tile));
+        loop.store(index / count, tile.begin, input_sums + tile.begin - first);
+      });
 }
 
 template <class Decoder, bool Sparse = false>

@@ -1,4 +1,4 @@
-// A grouped GEMM's tiles of rows: how many there are, and each as a problem of its own.
+// A grouped GEMM's tiles of rows: how many there are, and which weight each multiplies.
 #pragma once
 
 #include <cmath>
@@ -54,16 +54,15 @@ struct LikelyRouting {
   }
 };
 
-// The dense problem whose last rows are this tile's.
-SPRAT_INLINE SpratProblem problem_of_tile(SpratProblem problem, SpratRowTile tile,
-                                          int64_t packed_bytes) {
+// All the rows against one expert's weight and bias.
+SPRAT_INLINE SpratProblem problem_of_expert(SpratProblem problem, int expert,
+                                            int64_t packed_bytes) {
   SpratEpilogue& epilogue = problem.epilogue;
-  problem.m = tile.end;
   problem.packed =
-      static_cast<const uint8_t*>(problem.packed) + tile.expert * expert_stride(packed_bytes);
+      static_cast<const uint8_t*>(problem.packed) + expert * expert_stride(packed_bytes);
   if (epilogue.bias) {
     const int64_t bytes = problem.weight.n * (epilogue.bias_element == SPRAT_FP32 ? 4 : 2);
-    epilogue.bias = static_cast<const uint8_t*>(epilogue.bias) + tile.expert * bytes;
+    epilogue.bias = static_cast<const uint8_t*>(epilogue.bias) + expert * bytes;
   }
   return problem;
 }

@@ -30,7 +30,8 @@ SPRAT_KERNEL void gemm_kernel(Gemm gemm) {
     if (tile.first_token / Tokens >= *routing.tile_count) return;
     const SpratRowTile rows = routing.tiles[tile.first_token / Tokens];
     tile.first_token = rows.begin;
-    gemm.problem = problem_of_tile(gemm.problem, rows, gemm.layout.bytes());
+    gemm.problem = problem_of_expert(gemm.problem, rows.expert, gemm.layout.bytes());
+    gemm.problem.m = rows.end;
   }
   typename Loop::Accumulators accumulators = {};
   Loop(gemm).run(tile, shared.stages, accumulators);

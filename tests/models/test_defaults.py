@@ -30,7 +30,10 @@ def float_layers(model):
         ("vision", "vit", "classifier"),
         ("causal", "jamba", "lm_head feed_forward.router mamba.dt_proj"),
         ("causal", "qwen2_moe", "lm_head mlp.shared_expert_gate"),
-        ("causal", "dbrx", "lm_head ffn.router.layer"),
+        pytest.param(
+            *("causal", "dbrx", "lm_head ffn.router.layer"),
+            marks=pytest.mark.filterwarnings("ignore:.*DbrxExpertGLU.*left in float"),
+        ),
         ("causal", "hunyuan_v1_moe", "lm_head mlp.gate.wg"),
     ],
 )
