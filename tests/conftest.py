@@ -33,6 +33,9 @@ def pytest_addoption(parser):
         choices=list(TESTED),
         help="test this back end alone, and fail rather than skip if it is not usable",
     )
+    parser.addoption(
+        "--require-emulators", action="store_true", help="fail if they have not been built"
+    )
 
 
 def marked(metafunc, name, default):
@@ -72,7 +75,8 @@ def pytest_generate_tests(metafunc):
     dtypes = marked(metafunc, "dtypes", FLOAT_ELEMENTS if "target" in fixtures else [torch.float16])
     absent = [name for name in names if not status_of(name).usable]
     for name in absent:
-        if name == "cpu" or metafunc.config.getoption("backend"):
+        is_required = name in EMULATED and metafunc.config.getoption("require_emulators")
+        if name == "cpu" or is_required or metafunc.config.getoption("backend"):
             pytest.fail(str(status_of(name)))
     for target in (Target(name, dtype) for name in names if name not in absent for dtype in dtypes):
         words = [target.backend, *[dtype_name(target.dtype)] * ("target" in fixtures)]
