@@ -169,6 +169,12 @@ def test_mxfp4_of_gpt_oss(tmp_path):
     assert "mxfp4a16" in repr(assert_opens_as(tmp_path, model))
 
 
+def test_a_missing_bias_of_one_expert_is_named(tmp_path):
+    published(tmp_path, "gpt_oss", change=lambda t: t.pop(f"{EXPERT}.up_proj.bias"))
+    with pytest.raises(ValueError, match=f"lacks tensor {EXPERT}.up_proj.bias"):
+        sprat.load(tmp_path)
+
+
 def test_a_layer_of_experts_in_several_formats_is_dequantized(tmp_path):
     model, (pack, settings) = tiny_mixture("qwen3_moe"), LAYOUTS["gptq"]
     tensors = with_packed_experts(model.state_dict(), model, pack)

@@ -84,6 +84,13 @@ def test_missing_experts_are_named(lacking, words, tmp_path):
     assert_refused(words, tmp_path)
 
 
+def test_missing_biases_of_float_experts_are_named(tmp_path):
+    model = tiny_mixture("gpt_oss", **SIZES | {"head_dim": 64})
+    tensors = {k: t for k, t in model.state_dict().items() if "1.mlp.experts.down_proj_b" not in k}
+    model.save_pretrained(tmp_path, state_dict=tensors)
+    assert_refused("lacks the biases of .*layers.1", tmp_path)
+
+
 def test_a_layer_finds_its_experts_by_number_and_then_by_name():
     saved = [
         f"{root}.layers.{number}.mlp.experts" for root in ("model", "mtp") for number in (1, 11)

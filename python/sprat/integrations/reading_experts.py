@@ -27,7 +27,12 @@ class ExpertsSource(NamedTuple):
         floats, stacks = self.floats, self.floats.weights
         count, hidden, inner = stacks[1].shape
         shape = experts.ExpertsShape(
-            count, hidden, inner, floats.gating.has_gate, floats.is_concatenated
+            count,
+            hidden,
+            inner,
+            floats.gating.has_gate,
+            floats.biases[0] is not None,
+            floats.is_concatenated,
         )
         with torch.device("cpu"):
             found = [*self.saved.projections(scheme, shape, range(shape.experts))]
@@ -41,11 +46,7 @@ class ExpertsSource(NamedTuple):
             weights, values = None, experts.dequantized(found, like.dtype)
             values = [v[:, rows].to(like) for v, rows in zip(values, its_rows, strict=True)]
         results = dict(zip(self.keys, map(floats.oriented, values), strict=True))
-        is_saved = [found[0][at].bias is not None for at in (0, -1)]
-        for at, (key, bias) in enumerate(zip(self.keys, experts.biases_of(found), strict=True)):
-            if floats.biases[at] is None and bias is not None:
-                raise ValueError(f"{key} has a bias, which the model has no place for")
-            if floats.biases[at] is not None and is_saved[at]:
-                bias = like.new_zeros(stacks[at].shape[:2]) if bias is None else bias
-                results[f"{key}_bias"] = bias[:, its_rows[at]].to(like)
+        for key, bias, rows in zip(self.keys, experts.biases_of(found), its_rows, strict=True):
+            if bias is not None:
+                results[f"{key}_bias"] = bias[:, rows].to(like)
         return weights, results

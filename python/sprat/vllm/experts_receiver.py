@@ -45,14 +45,12 @@ class ExpertsReceiver:
         """From a checkpoint's quantized experts, of which each process keeps its shard."""
         moe, self.is_done = self._moe, True
         sizes = (self.layer.global_num_experts, moe.hidden_dim, moe.intermediate_size)
-        shape = experts.ExpertsShape(*sizes, moe.is_act_and_mul, self._is_concatenated)
+        shape = experts.ExpertsShape(
+            *sizes, moe.is_act_and_mul, moe.has_bias, self._is_concatenated
+        )
         try:
             with torch.device("cpu"), compat.set_default_torch_dtype(torch.float32):
                 whole = experts.stacked([*saved.projections(scheme, shape, self._chosen)])
-                if not moe.has_bias and any(bias is not None for bias in whole.biases):
-                    raise ValueError(
-                        f"{saved.name} has biases, which vLLM's model has no place for"
-                    )
                 self._install(whole.to(self._method.device).inner_shard(moe.tp_rank, moe.tp_size))
         except UnsupportedError as error:
             self._restore_loaders()
@@ -69,6 +67,9 @@ class ExpertsReceiver:
             was_copied = weight not in self._started and f"{self.name}.{weight}" in (loaded or ())
             if self._awaited[weight] and not was_copied:
                 raise ValueError(f"the checkpoint lacks some of the experts of {self.name}")
+        for bias in BIASES if self._moe.has_bias and loaded else ():
+            if f"{self.name}.{bias}" not in (loaded or ()):
+                raise ValueError(f"the checkpoint lacks the biases of {self.name}")
         self._install_floats(lambda weight: getattr(self.layer, weight).data)
 
     def await_random_weights(self, afterwards: Callable[[], None]) -> None:

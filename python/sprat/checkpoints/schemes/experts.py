@@ -29,6 +29,7 @@ class ExpertsShape(NamedTuple):
     hidden: int
     inner: int
     has_gate: bool
+    has_bias: bool
     is_concatenated: bool  # A joined gate and up of one expert has all gates first.
 
 
@@ -95,7 +96,11 @@ class SavedExperts:
         size = size if expert is not None else (shape.experts, *size)  # type: ignore[assignment]
         tensors = {part: self.tensors[key][...] for part, key in keys.items()}
         saved = SavedLayer(tensors, size, [name, *self._other_names(expert, role)])
-        bias = saved.take("bias", FLOATS, size[:-1]) if "bias" in tensors else None
+        bias = None
+        if shape.has_bias:
+            bias = saved.take("bias", FLOATS, size[:-1])
+        elif "bias" in tensors and tensors.pop("bias").any():  # AutoGPTQ gave every layer zeros.
+            raise ValueError(f"{name} has a bias, which the model has no place for")
         weight: Any
         if scheme.is_quantized(name, tensors):
             weight, activation, caveats, in_float = scheme.decode(saved)
@@ -144,15 +149,10 @@ def dequantized(experts: Sequence[list[Projection]], dtype: torch.dtype) -> list
 
 
 def biases_of(experts: Sequence[list[Projection]]) -> Sequence[torch.Tensor | None]:
-    """None for those that are all zeros, since AutoGPTQ gave every layer one."""
-    given = [
-        [
-            torch.zeros(p.weight.shape[0], device="cpu") if p.bias is None else p.bias.float()
-            for p in expert
-        ]
-        for expert in experts
-    ]
-    return [bias if bias.any() else None for bias in _joined(given)]
+    if experts[0][0].bias is None:
+        return None, None
+    given: Any = [[projection.bias for projection in expert] for expert in experts]
+    return _joined(given)
 
 
 def _joined(experts: list[list[torch.Tensor]]) -> list[torch.Tensor]:
