@@ -83,7 +83,7 @@ def pytest_generate_tests(metafunc):
         for values, label, schemes in choices:
             if all(map(target.is_tested_on, schemes)):
                 case_id = "-".join(filter(None, [*words, label]))
-                cases.append(pytest.param(target, *values, id=case_id))
+                cases.append(pytest.param(target.suited_to(schemes), *values, id=case_id))
     if absent:
         skip = pytest.mark.skip(reason=f"not usable here: {', '.join(absent)}")
         cases.append(pytest.param(None, *[None] * len(arguments), id="absent", marks=skip))

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 
 import sprat
-from sprat.formats.elements import FP8
 from sprat.formats.experts import ExpertWeights
 from sprat.formats.gating import Gating
 from sprat.formats.reference import reference_experts
-from support import ROUNDING, integer_input, make_case
+from support import ROUNDING, integer_input, make_case, multiplies_fp8
 
 # With it and integer inputs, what comes between the GEMMs is exact.
 RELU_GATE = Gating("relu", limit=1.5, up_offset=0.25)
@@ -37,7 +36,7 @@ class ExpertsCase:
             self.expected(x, ids[:, [slot]], weights[:, [slot]]).abs().amax(1, keepdim=True)
             for slot in range(ids.shape[1])
         )
-        is_short = x.is_cuda and self.stored.down.spec.scheme.input_element in FP8
+        is_short = x.is_cuda and multiplies_fp8(self.stored.down.spec.scheme)
         allowed = 3 * max(ROUNDING[x.dtype], 2.0**-9 * is_short) * sizes
         assert ((y - expected).abs() <= allowed).all(), (y - expected).abs().max()
         return y

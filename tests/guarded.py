@@ -13,7 +13,7 @@ from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.runtime.libraries import find_library
 from sprat.runtime.packing import pack
 
-ABI_VERSION = 7
+ABI_VERSION = 8
 BAND_BYTES = 1 << 14
 POISON = 0xFF  # NaN in every float type.
 
@@ -45,6 +45,7 @@ Problem = structure(
     epilogue=Epilogue,
     routing=c_int64 * 4,
     plan=c_int32,
+    fixed_scale=c_void_p,
 )
 Function = CFUNCTYPE(c_char_p, c_void_p, c_void_p, c_void_p)
 Table = structure(

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import sprat
-from sprat.formats import narrow, sparsity
+from sprat.formats import narrow, sparsity, value_tables
 from sprat.formats.bits import pack_bits
 from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES, Element
 from sprat.formats.reference import reference_linear
@@ -60,6 +60,10 @@ def schemes_of(format, group_sizes=None):
     return [s for s in every if s.group_size in (group_sizes or [s.group_size])] or every
 
 
+def multiplies_fp8(scheme):
+    return scheme.input_element in FP8 or scheme.input_block_scale == Element.FP32
+
+
 def scheme_id(scheme):
     options = scheme.options()
     group, zeros = options.pop("group_size"), options.pop("zero_point")
@@ -91,11 +95,11 @@ class Case:
         """
         y, exact = run_poisoned(self.layer, x), self.expected(x.float())
         scheme = self.stored.spec.scheme
-        exact_weights = scheme.has_channel_scales or scheme.block_scale
+        exact_weights = scheme.has_channel_scales or scheme.block_scale or multiplies_fp8(scheme)
         of_product = ROUNDING[torch.float32 if exact_weights else x.dtype]
         if x.is_cuda and exact_weights and not scheme.element.is_integral:
             # Tensor cores truncate where a CPU rounds, so their sums drift further.
-            of_product = 2.0**-8 if scheme.input_element in FP8 else 2.0**-14
+            of_product = 2.0**-8 if multiplies_fp8(scheme) else 2.0**-14
         spread = (x.float().square() @ self.stored.dequantize().square().T).sqrt()
         smallest = torch.finfo(x.dtype).smallest_normal
         allowed = ROUNDING[x.dtype] * (exact.abs() + smallest) + 4 * of_product * spread
@@ -123,6 +127,8 @@ def _random_codes(spec, exact):
     if element.bits == 16:
         values = torch.randint(-64, 65, shape) / 256 if exact else torch.randn(shape) / 8
         return values.to(FLOAT_DTYPES[element]).view(torch.int16)
+    if element.has_value_table and exact:  # Only these of its values have few bits.
+        return value_tables.encode(torch.randint(-1, 2, shape).float(), element)
     if element not in FP8:
         return torch.randint(1 << element.bits, shape, dtype=torch.uint8)
     # FP8's codes span too much to be drawn evenly.
@@ -145,7 +151,7 @@ def stored_weight(spec, codes, exact=False):
         return QuantizedWeight(spec, tensors)
     if scheme.block_scale:
         tensors[SCALES] = narrow.encode(torch.randint(1, 8, parts[SCALES].shape) / 4, Element.E4M3)
-    name = SCALES if scheme.has_float_groups else CHANNEL_SCALES
+    name = SCALES if scheme.group_scale in FLOAT_DTYPES else CHANNEL_SCALES
     shape, dtype = parts[name]
     sizes = 2.0 ** torch.randint(-6, -3, shape) if exact else 0.002 + 0.02 * torch.rand(shape)
     if scheme.element == Element.INT8 or scheme.is_two_level:
@@ -173,7 +179,7 @@ def rows_of(stored, channels):
 
 
 def integer_input(target, *shape):
-    return torch.randint(-2, 3, shape, device=target.device).to(target.dtype)
+    return (torch.randint(-2, 3, shape, device=target.device) * target.input_unit).to(target.dtype)
 
 
 def normal_input(target, *shape):

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 import sprat
-from sprat.formats.elements import FP8
+from sprat.formats.elements import Element
 from sprat.runtime.backends import NATIVE_BACKENDS, NativeBackend
-from support import as_fastest
+from support import as_fastest, multiplies_fp8
 
 # These run the code of a back end whose hardware is missing. See tests/simulated.
 EMULATED = [f"rocm_{name}_emulated" for name in ("gfx90a", "gfx942", "gfx950")]
@@ -37,6 +37,7 @@ class Target:
 
     backend: str
     dtype: torch.dtype
+    input_unit: float = 1  # What `integer_input` counts in.
 
     @property
     def device(self):
@@ -64,7 +65,12 @@ class Target:
         is_listed = self.backend.partition("_")[0] in scheme.variants[0].backends
         return is_listed and (self.dtype != torch.float32 or self.backend == "cpu")
 
+    def suited_to(self, schemes):
+        """Sums of FP8 blocks are exact only if the inputs' scales are powers of two."""
+        by_block = any(scheme.input_block_scale == Element.FP32 for scheme in schemes)
+        return replace(self, input_unit=7 / 8) if by_block else self
+
     def is_tested_on(self, scheme):
         """The source of gfx950 is that of gfx942, but for FP8."""
-        is_repeat = self.backend == "rocm_gfx950_emulated" and scheme.input_element not in FP8
+        is_repeat = self.backend == "rocm_gfx950_emulated" and not multiplies_fp8(scheme)
         return self.runs(scheme) and not is_repeat

@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 7
+#define SPRAT_ABI_VERSION 8
 
 #define SPRAT_MOST_EXPERTS 1024
 
@@ -30,7 +30,11 @@ enum SpratElement {
   SPRAT_E2M2,
   SPRAT_E3M1,
   SPRAT_E2M1,
-  SPRAT_E8M0
+  SPRAT_E8M0,
+  SPRAT_INT3,
+  SPRAT_INT2,
+  SPRAT_NF4,
+  SPRAT_FP4  // bitsandbytes' own, which is not E2M1.
 };
 
 // Mirrored by `ACTIVATIONS` in python/sprat/formats/activations.py.
@@ -38,7 +42,7 @@ enum SpratActivation { SPRAT_IDENTITY, SPRAT_RELU, SPRAT_RELU2, SPRAT_GELU, SPRA
 
 enum SpratDeviceType { SPRAT_CPU, SPRAT_GPU };
 
-// One scale for every `group_rows` x `group_k` values.
+// One scale for every `group_rows` x `group_k` values. Each row holds a copy of its own.
 typedef struct SpratScale {
   int16_t element;  // SPRAT_NONE if there is no such scale.
   int16_t group_rows;
@@ -82,7 +86,7 @@ typedef struct SpratGate {
 
 // activation(sum * token scale * the weight's channel scale + bias)
 typedef struct SpratEpilogue {
-  const float* token_scales;  // [m], if the activations have a row scale.
+  const float* token_scales;  // [m], if the activations come quantized.
   const void* bias;           // [experts, n], or null.
   int32_t bias_element;
   int32_t activation;
@@ -108,7 +112,7 @@ typedef struct SpratRouting {
 } SpratRouting;
 
 // y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
-// Activations with a row scale come quantized, one value a byte. `gemm` quantizes any others.
+// Activations with a row scale alone come quantized, one value a byte. `gemm` quantizes any others.
 typedef struct SpratProblem {
   SpratWeight weight;
   const void* packed;
@@ -119,7 +123,8 @@ typedef struct SpratProblem {
   int32_t element;  // Of y, and of x unless that is quantized.
   SpratEpilogue epilogue;
   SpratRouting routing;
-  int32_t plan;  // 0 leaves it to the planner, and p forces the p-th of its candidates.
+  int32_t plan;              // 0 leaves it to the planner, and p forces the p-th of its candidates.
+  const float* fixed_scale;  // As in SpratActivations, for a row scale that `gemm` applies.
 } SpratProblem;
 
 // Quantizes m > 0 tokens of k floats to codes, one a byte and contiguous, and a scale for each
@@ -133,6 +138,8 @@ typedef struct SpratActivations {
   int32_t code_element;
   void* codes;
   float* scales;
+  const float*
+      fixed_scale;  // On the device, or null. Every finite token gets it, and may saturate.
 } SpratActivations;
 
 // The same to FP8, keeping two of every four. The result is a packed sparse weight of m channels,

@@ -42,7 +42,7 @@ class ExpertsCall {
     route.slots.rows = at<int32_t>(slot_rows);
     if (quantizes_x) {
       quantize({tokens, k, route.x, route.x_stride, up_.element, token_element(up_.weight),
-                at(token_codes), at<float>(scales)});
+                at(token_codes), at<float>(scales), nullptr});
       route.x = at(token_codes), route.x_stride = k, route.x_bytes = 1;
       route.scales = at<float>(scales);
       up_.epilogue.token_scales = route.gathered_scales = at<float>(row_scales);
@@ -54,7 +54,7 @@ class ExpertsCall {
     check_backend(backend_.gemm(&up_, at(workspace), context_));
     if (quantizes_h) {
       quantize({rows, inner, up_.y, inner, up_.element, token_element(down_.weight),
-                at(hidden_codes), at<float>(row_scales)});
+                at(hidden_codes), at<float>(row_scales), nullptr});
       down_.x = at(hidden_codes), down_.epilogue.token_scales = at<float>(row_scales);
     }
     combine.y = down_.y = at(outer);

@@ -22,7 +22,7 @@ Fields sizes_ending_in(const Tensor& x, int64_t last) {
 SpratActivations activations_of(Tensor& x, int32_t element) {
   const int64_t k = x.sizes().back(), stride = make_rows(x);
   return {x.numel() / k, k,       x.data_ptr(), stride, float_element(x, "the input"),
-          element,       nullptr, nullptr};
+          element,       nullptr, nullptr,      nullptr};
 }
 
 std::tuple<Tensor, Tensor> quantize_activations(Tensor x, Text name, int64_t element) {
@@ -62,7 +62,7 @@ int64_t quantized_bytes(const SpratProblem& problem) {
 void quantize_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const DeviceScope& scope,
                     SpratProblem& problem) {
   SpratActivations job = activations_of(x, token_element(problem.weight));
-  problem.x = job.codes = room;
+  problem.x = job.codes = room, job.fixed_scale = problem.fixed_scale;
   problem.epilogue.token_scales = job.scales = reinterpret_cast<float*>(room + code_bytes(problem));
   check_backend(backend.quantize_activations(&job, scope.context()));
 }
@@ -85,11 +85,11 @@ void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, Sprat
   check_backend(backend.gemm(&problem, start + input_bytes, scope.context()));
 }
 
-// With `token_scales`, x is already quantized, and y is of the element `output`. SpratEpilogue
-// says what `transposed` means.
+// With `token_scales`, x is already quantized, and y is of the element `output`. abi/sprat.h says
+// what `fixed_scale` and `transposed` mean.
 Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields fields,
-              int64_t activation, MaybeTensor token_scales, int64_t output, bool transposed,
-              int64_t plan) {
+              int64_t activation, MaybeTensor token_scales, int64_t output, MaybeTensor fixed_scale,
+              bool transposed, int64_t plan) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};
   const SpratWeight& weight = problem.weight = weight_from(fields);
@@ -118,6 +118,10 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
     epilogue.token_scales =
         static_cast<float*>(checked_bytes(*token_scales, 4 * problem.m, x, "the scales"));
   }
+  if (fixed_scale) {
+    check(holds(*fixed_scale, SPRAT_FP32), "the input scale must be float32");
+    problem.fixed_scale = static_cast<float*>(checked_bytes(*fixed_scale, 4, x, "the input scale"));
+  }
 
   const Fields sizes = transposed ? Fields{weight.n, problem.m} : sizes_ending_in(x, weight.n);
   Tensor y = allocate_beside(x, sizes, dtype_of(problem.element));
@@ -142,7 +146,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
       "Tensor");
   library.def(
       "linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec, int activation, "
-      "Tensor? token_scales=None, int output=0, bool transposed=False, int plan=0) -> Tensor");
+      "Tensor? token_scales=None, int output=0, Tensor? fixed_scale=None, bool transposed=False, "
+      "int plan=0) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }

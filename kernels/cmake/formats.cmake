@@ -5,10 +5,12 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${SPRAT_FORMAT_LI
 
 # The initializer of a SpratQuant, for every combination of one operand's choices.
 function(sprat_quants out row operand)
-  set(quants "{@element@, @zero_point@, @sparse@, {@group_scale@, 1, @group_k@}, {@row_scale@, 1, 0}}")
-  foreach(key element zero_point sparse group_scale group_k row_scale)
+  set(quants "{@element@, @zero_point@, @sparse@, {@group_scale@, @group_rows@, @group_k@}, {@row_scale@, 1, 0}}")
+  foreach(key element zero_point sparse group_scale group_rows group_k row_scale)
     string(JSON choices ERROR_VARIABLE absent GET "${row}" ${operand} ${key})
-    if(absent)
+    if(absent AND key STREQUAL group_rows)
+      set(choices 1)
+    elseif(absent)
       set(choices 0)
     endif()
     string(TOUPPER "${choices}" choices)

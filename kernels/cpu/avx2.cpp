@@ -25,6 +25,13 @@ struct ByteLanes : FloatLanes<8, 16> {
                   step);
   }
 
+  SPRAT_INLINE static Operand look_up(const float* table, Words indices) {
+    const auto in_half = [&](int first) {
+      return _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + first), __m256i(indices));
+    };
+    return _mm256_blendv_ps(in_half(0), in_half(8), __m256(indices << 28));
+  }
+
  private:
   SPRAT_INLINE static __m256i nibbles(Words words, int step) {
     return __m256i(words >> step / 2 % 2 * 4 & 0x0f0f0f0f);

@@ -71,8 +71,9 @@ const Path& chosen_path() {
 Gemm* gemm_for(const SpratWeight& weight, int x_element) {
   const Path& path = chosen_path();
   const int input = token_element(weight);
-  const bool fits_bf16 = is_fp8(input) || has_mx_activations(weight) ||
-                         (x_element == SPRAT_BF16 && weight.quant.element != SPRAT_FP16);
+  const int element = weight.quant.element;
+  const bool inputs_fit_bf16 = weight.activation.element != SPRAT_NONE || x_element == SPRAT_BF16;
+  const bool fits_bf16 = inputs_fit_bf16 && element != SPRAT_FP16 && !has_value_table(element);
   return (is_integer(input) ? path.integers
           : fits_bf16       ? path.bf16
                             : path.floats)(format_number(weight));

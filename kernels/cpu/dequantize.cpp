@@ -6,10 +6,11 @@ namespace {
 
 uint64_t codes_in(const uint8_t* planes, int slot, RowShape shape, bool to_bytes) {
   uint64_t codes = 0;
-  for (int byte = 0; byte < shape.code_bytes(); ++byte) {
-    const int plane = byte / 4 * 4;
-    codes |= uint64_t{planes[plane * kStripChannels + slot * shape.plane_width(plane) + byte % 4]}
-             << 8 * byte;
+  for (int first = 0; first < shape.code_bytes(); first += shape.plane_width(first)) {
+    const int width = shape.plane_width(first);
+    for (int byte = 0; byte < width; ++byte) {
+      codes |= uint64_t{planes[first * kStripChannels + slot * width + byte]} << 8 * (first + byte);
+    }
   }
   return shape.bits == 4 && !shape.sparse ? deal_nibbles<false>(codes, to_bytes) : codes;
 }
@@ -29,7 +30,7 @@ void dequantize(const SpratWeight& weight, const void* from, void* to, int eleme
     }
     for (int64_t input = 0; input < weight.k; input += kRowInputs) {
       const uint8_t* planes = packed + layout.row_offset(strip, input / kRowInputs);
-      row.codes = codes_in(planes, slot, shape, token_element(weight));
+      row.codes = codes_in(planes, slot, shape, deals_to_bytes(weight));
       if (shape.sparse) row.positions = planes[shape.positions_offset() + slot];
       const uint8_t* record = packed + layout.record_offset(strip, group_of(weight, input));
       row.read_group<Record>(weight.quant, record, slot);

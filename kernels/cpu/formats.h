@@ -17,7 +17,20 @@ struct E2m1Floats : DecoderBase<Isa, 4> {
   }
 };
 
-// Null for a format that the other family multiplies.
+template <class Isa>
+struct TableFloats : DecoderBase<Isa, 4> {
+  const float* table;
+
+  SPRAT_INLINE void load_group(const SpratWeight& weight, const auto&) {
+    table = value_table(weight.quant.element);
+  }
+
+  SPRAT_INLINE auto operand(const auto& row, int step) const {
+    return Isa::look_up(table, row.word(0) >> nibble_bit(step, false));
+  }
+};
+
+// Null for a format that other traits multiply.
 template <class Isa, bool Integers, int Number>
 constexpr Gemm* gemm_for_format() {
   using enum Scaling;
@@ -37,6 +50,13 @@ constexpr Gemm* gemm_for_format() {
   } else if constexpr (is_integer(kElement)) {
     static_assert(kScaling == kHalves);
     return gemm<Differences<Isa, kBits>, kSparse>;
+  } else if constexpr (has_value_table(kElement) && Isa::kOperandDepth > 1) {
+    return nullptr;  // Its values are not exact in bf16.
+  } else if constexpr (has_value_table(kElement)) {
+    return gemm<TableFloats<Isa>, kSparse>;
+  } else if constexpr (has_fp8_block_activations(kFormat)) {
+    static_assert(is_fp8(kElement));
+    return gemm<NarrowFloats<Isa, kBits>, kSparse, true>;
   } else if constexpr (kElement == SPRAT_BF16) {
     return gemm<Bf16Floats<Isa>, kSparse>;
   } else if constexpr (kElement == SPRAT_E2M1) {

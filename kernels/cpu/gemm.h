@@ -11,11 +11,12 @@
 
 namespace sprat::cpu {
 
-template <class Decoder, bool Sparse>
+// `ScalesInputs` if each K tile of a token has a scale.
+template <class Decoder, bool Sparse, bool ScalesInputs>
 class StripGemm {
   using Isa = typename Decoder::Lanes;
   using Row = cpu::Row<typename Isa::Words, Decoder::kBits, Sparse>;
-  using Accumulators = StripAccumulators<Isa>;
+  using Accumulators = StripAccumulators<Isa, ScalesInputs>;
   using Operand = typename Isa::Operand;
 
   static constexpr int kStripVectors = Accumulators::kStripVectors,
@@ -53,7 +54,7 @@ class StripGemm {
     accumulators_.tokens = tokens;
   }
 
-  void multiply(int64_t strip, const typename Isa::Input* staged) {
+  void multiply(int64_t strip, const typename Isa::Input* staged, const float* block_scales) {
     const SpratWeight& weight = problem_.weight;
     [[maybe_unused]] const typename Isa::ThreadScope scope;
     const int64_t group_size = weight.quant.group_scale.group_k ? weight.quant.group_scale.group_k
@@ -66,6 +67,7 @@ class StripGemm {
       if (k == group * group_size) load_group(run, packed_ + layout_.record_offset(strip, group++));
       run.codes = packed_ + layout_.row_offset(strip, k / kRowInputs);
       accumulators_.x = staged + k / kTileK * tokens * kTileK + k % kTileK;
+      if constexpr (ScalesInputs) accumulators_.input_scales = block_scales + k / kTileK * tokens;
       accumulators_.rows = ceil_div(at_most(weight.k - k, run_inputs), kRowInputs);
       if (tokens == 1) {
         add_directly<1, kLoneTokenVectors>(run);
@@ -79,16 +81,16 @@ class StripGemm {
     }
   }
 
-  void store(int64_t strip, int64_t first_token, const int32_t* input_sums) const {
+  void store(int64_t strip, int64_t first_token, const StagedToken* tokens) const {
     const StripWriter<Isa> writer(problem_, layout_, strip);
     for (int token = 0; token < accumulators_.tokens; ++token) {
       float values[kStripChannels];
       for (int vector = 0; vector < kStripVectors; ++vector) {
         const typename Isa::Floats accumulators =
-            true_sums(accumulators_.totals[token][vector], input_sums[token]);
+            true_sums(accumulators_.totals[token][vector], tokens[token].sum);
         __builtin_memcpy(values + vector * Isa::kLanes, &accumulators, sizeof accumulators);
       }
-      writer.write(first_token + token, values);
+      writer.write(first_token + token, tokens[token].scale, values);
     }
   }
 
@@ -186,49 +188,59 @@ class StripGemm {
 };
 
 // Tiles that follow one another, and have at most kBatchTokens rows in all.
-template <class Decoder, bool Sparse>
+template <class Decoder, bool Sparse, bool ScalesInputs>
 void multiply_tiles(const SpratProblem& problem, const SpratRowTile* tiles, int count,
                     void* workspace, const SpratContext& context) {
   const Layout layout(problem.weight);
   const int64_t k = problem.weight.k, first = tiles[0].begin, rows = tiles[count - 1].end - first;
+  using Isa = typename Decoder::Lanes;
   const auto staged = [&](const SpratRowTile& tile) {
-    return static_cast<typename Decoder::Lanes::Input*>(workspace) +
+    return static_cast<typename Isa::Input*>(workspace) +
            (tile.begin - first) * round_up(k, kTileK);
   };
-  int32_t input_sums[kBatchTokens];
+  const auto block_scales = [&](const SpratRowTile& tile) {
+    return static_cast<float*>(workspace) + staged_input_bytes(problem) / sizeof(float) +
+           (tile.begin - first) * ceil_div(k, kTileK);
+  };
+  StagedToken tokens[kBatchTokens];
   parallel_each(context, rows, k, [&](int64_t row) {
     const SpratRowTile* tile = tiles;
     while (tile->end <= first + row) ++tile;
-    input_sums[row] = stage_token<Decoder>(problem, first + row,
-                                           staged(*tile) + (first + row - tile->begin) * kTileK,
-                                           (tile->end - tile->begin) * kTileK);
+    const int place = first + row - tile->begin, size = tile->end - tile->begin;
+    auto* to = staged(*tile) + place * kTileK;
+    if constexpr (Decoder::kOffset != 0) {
+      tokens[row] = stage_integers<Isa>(problem, first + row, to, size);
+    } else {
+      tokens[row] = stage_floats<Isa>(problem, first + row, to, size, Decoder::kInputFactor,
+                                      ScalesInputs ? block_scales(*tile) + place : nullptr);
+    }
   });
   // Tiles go fastest, so that each thread gets a like part of large ones and of small ones.
   parallel_each(
       context, layout.strips * count, k * rows / count * kStripChannels, [&](int64_t index) {
         const SpratRowTile& tile = tiles[index % count];
-        StripGemm<Decoder, Sparse> loop(problem_of_expert(problem, tile.expert, layout.bytes()),
-                                        tile.end - tile.begin);
-        loop.multiply(index / count, staged(tile));
-        loop.store(index / count, tile.begin, input_sums + tile.begin - first);
+        StripGemm<Decoder, Sparse, ScalesInputs> loop(
+            problem_of_expert(problem, tile.expert, layout.bytes()), tile.end - tile.begin);
+        loop.multiply(index / count, staged(tile), block_scales(tile));
+        loop.store(index / count, tile.begin, tokens + tile.begin - first);
       });
 }
 
-template <class Decoder, bool Sparse = false>
+template <class Decoder, bool Sparse = false, bool ScalesInputs = false>
 void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
   const SpratRouting& routing = problem.routing;
   if (routing.tile_rows == 0) {
     require(problem.m <= INT32_MAX, "a call takes fewer than 2^31 tokens");
     for (int64_t first = 0; first < problem.m; first += kBatchTokens) {
       const SpratRowTile tile{0, int(first), int(at_most(problem.m, first + kBatchTokens))};
-      multiply_tiles<Decoder, Sparse>(problem, &tile, 1, workspace, context);
+      multiply_tiles<Decoder, Sparse, ScalesInputs>(problem, &tile, 1, workspace, context);
     }
     return;
   }
   const SpratRowTile* const end = routing.tiles + *routing.tile_count;
   for (const SpratRowTile *first = routing.tiles, *next = first; first < end; first = next) {
     while (next < end && next->end - first->begin <= kBatchTokens) ++next;
-    multiply_tiles<Decoder, Sparse>(problem, first, next - first, workspace, context);
+    multiply_tiles<Decoder, Sparse, ScalesInputs>(problem, first, next - first, workspace, context);
   }
 }
 

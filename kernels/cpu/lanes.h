@@ -74,6 +74,13 @@ struct FloatLanes : Vectors<Lanes, Registers> {
   SPRAT_INLINE static Operand e2m1_operand(Words words, int step) {
     return widen(words << (28 - nibble_bit(step, false)), fields_of(SPRAT_E2M1));
   }
+
+  // By the low four bits of each index.
+  SPRAT_INLINE static Operand look_up(const float* table, Words indices) {
+    Operand values;
+    for (int lane = 0; lane < Lanes; ++lane) values[lane] = table[indices[lane] & 15];
+    return values;
+  }
 };
 
 // Multiplies unsigned bytes of weights by signed inputs. Sums may wrap: the true one fits.

@@ -45,16 +45,17 @@ void convert_codes(const SpratWeight& weight, const SpratStored& stored, uint8_t
       if (left > 0) copy<Pack>(codes, stream, left);
     };
     const auto copy_packed = [&] {
-      for (int byte = 0; byte < kBytes; byte += 4) {
+      for (int byte = 0; byte < kBytes; byte += kRow.plane_width(byte)) {
         const int width = kRow.plane_width(byte);
-        copy<Pack>(stream + byte / 4, planes + byte * kStripChannels + slot * width, width);
+        copy<Pack>(reinterpret_cast<uint8_t*>(stream) + byte,
+                   planes + byte * kStripChannels + slot * width, width);
       }
     };
     Pack ? copy_stored() : copy_packed();
     if constexpr (kRow.bits == 4 && !kRow.sparse) {
       // Each order is compiled apart, with constant shifts.
-      stream[0] = token_element(weight) ? deal_nibbles<Pack>(stream[0], true)
-                                        : deal_nibbles<Pack>(stream[0], false);
+      stream[0] = deals_to_bytes(weight) ? deal_nibbles<Pack>(stream[0], true)
+                                         : deal_nibbles<Pack>(stream[0], false);
     }
     Pack ? copy_packed() : copy_stored();
     if constexpr (kRow.sparse) {
@@ -71,7 +72,7 @@ auto converter_for(const SpratWeight& weight) {
   if constexpr (sizeof...(Others) > 0) {
     if (bits_of(weight.quant.element) != Bits) return converter_for<Pack, Others...>(weight);
   }
-  // No format is dense with 16 bits, or sparse with 5 or 6.
+  // No format is dense with 16 bits, or sparse with other than 4, 8 or 16.
   return weight.quant.sparse ? convert_codes<Pack, RowShape{Bits, Bits % 4 == 0}>
                              : convert_codes<Pack, RowShape{Bits, Bits == 16}>;
 }
@@ -80,7 +81,7 @@ template <bool Pack>
 void convert(const SpratWeight& weight, const SpratStored& stored, uint8_t* packed,
              const SpratContext& context) {
   const Layout layout(weight);
-  const auto convert_row = converter_for<Pack, 4, 5, 6, 8, 16>(weight);
+  const auto convert_row = converter_for<Pack, 2, 3, 4, 5, 6, 8, 16>(weight);
   const int64_t channels = Pack ? layout.strips * kStripChannels : weight.n;
   parallel_each(context, channels, weight.k, [&](int64_t channel) {
     convert_row(weight, stored, packed, channel);

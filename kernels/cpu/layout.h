@@ -20,9 +20,17 @@ struct RowShape {
   SPRAT_INLINE constexpr int code_bytes() const { return sparse ? bits / 2 : bits; }
   SPRAT_INLINE constexpr int bytes() const { return (code_bytes() + sparse) * kStripChannels; }
   // Of the plane of codes that starts at this byte of a channel.
-  SPRAT_INLINE constexpr int plane_width(int byte) const { return at_most(code_bytes() - byte, 4); }
+  SPRAT_INLINE constexpr int plane_width(int byte) const {
+    const int left = code_bytes() - byte;
+    return left == 3 ? 2 : at_most(left, 4);
+  }
   SPRAT_INLINE constexpr int positions_offset() const { return code_bytes() * kStripChannels; }
 };
+
+// Whether four-bit codes are dealt for integer multiplies, or else for float ones.
+SPRAT_INLINE bool deals_to_bytes(const SpratWeight& weight) {
+  return is_integer(token_element(weight));
+}
 
 struct Layout {
   int64_t strips, rows, row_bytes, groups, record_bytes, channel_scale_bytes;

@@ -24,9 +24,8 @@ class StripWriter {
     }
   }
 
-  void write(int64_t token, float (&accumulators)[kStripChannels]) const {
+  void write(int64_t token, float token_scale, float (&accumulators)[kStripChannels]) const {
     const SpratEpilogue& epilogue = problem_.epilogue;
-    const float token_scale = epilogue.token_scales ? epilogue.token_scales[token] : 1;
     for (int channel = 0; channel < kStripChannels; ++channel) {
       accumulators[channel] = finish_[channel](accumulators[channel], token_scale);
     }

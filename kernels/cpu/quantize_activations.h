@@ -16,17 +16,20 @@ void quantize_token(const SpratActivations& job, int64_t token) {
   for (int64_t i = 0; i < k; ++i) {
     largest = at_least(largest, bits_as<int32_t>(load_float(x, Element, first + i)) & 0x7fffffff);
   }
-  const TokenScale scale(largest, job.code_element);
+  const TokenScale scale(largest, job.code_element, job.fixed_scale);
   job.scales[token] = scale.scale;
 
   uint8_t* __restrict codes = static_cast<uint8_t*>(job.codes) + token * k;
-  const auto scaled = [&](int64_t i) { return load_float(x, Element, first + i) * scale.inverse; };
+  const int element = job.code_element;
+  const auto scaled = [&](int64_t i) {
+    return scale.scaled(load_float(x, Element, first + i), element);
+  };
   if (!scale.is_finite()) {
     __builtin_memset(codes, 0, k);
-  } else if (is_integer(job.code_element)) {
+  } else if (is_integer(element)) {
     for (int64_t i = 0; i < k; ++i) codes[i] = float_to_int8(scaled(i));
   } else {
-    const FloatFields fields = fields_of(job.code_element);
+    const FloatFields fields = fields_of(element);
     for (int64_t i = 0; i < k; ++i) codes[i] = float_to_narrow(scaled(i), fields);
   }
 }

@@ -20,6 +20,10 @@ SPRAT_INLINE Words load_widened(const uint8_t* array, int channel) {
 template <class Words, RowShape kShape>
 SPRAT_INLINE Words load_plane(const uint8_t* row, int channel, int word) {
   const uint8_t* plane = row + 4 * word * kStripChannels;
+  if constexpr (kShape.code_bytes() == 3) {
+    return load_widened<Words, uint16_t>(plane, channel) |
+           load_widened<Words, uint8_t>(plane + 2 * kStripChannels, channel) << 16;
+  }
   const int width = kShape.plane_width(4 * word);
   return width == 4   ? load_widened<Words, uint32_t>(plane, channel)
          : width == 2 ? load_widened<Words, uint16_t>(plane, channel)

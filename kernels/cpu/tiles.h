@@ -9,7 +9,7 @@
 
 namespace sprat::cpu {
 
-template <class Isa>
+template <class Isa, bool ScalesInputs>
 struct StripAccumulators {
   using Accumulators = typename Isa::Accumulators;
   using Operand = typename Isa::Operand;
@@ -25,6 +25,7 @@ struct StripAccumulators {
   int tokens;
   // Of the run.
   const Input* x;
+  const float* input_scales;  // One a token.
   int rows;
   typename Isa::Floats scales[kStripVectors];
   Operand panel[kTileK / kRowInputs][kRowSteps][kTileVectors];  // Stays in L1.
@@ -104,6 +105,7 @@ struct StripAccumulators {
 
  private:
   SPRAT_INLINE void add(int token, int vector, Accumulators accumulators) {
+    if constexpr (ScalesInputs) accumulators *= input_scales[token];
     if constexpr (kIsFloat) {
       totals[token][vector] += accumulators * scales[vector];
     } else {

@@ -45,6 +45,7 @@ struct DecoderBase {
   static constexpr int kBits = Bits;
   static constexpr float kInputFactor = 1;  // What inputs must be multiplied by.
   static constexpr int kOffset = 0;         // How much too large each integer weight comes out.
+  static constexpr float kScaleFactor = 1;  // What group scales must be multiplied by.
 
   SPRAT_INLINE void load_group(const SpratWeight&, const auto& /*group*/) {}
   SPRAT_INLINE Words zero_code() const { return Words{}; }
@@ -67,7 +68,7 @@ struct Differences : DecoderBase<Lanes, Bits> {
   SPRAT_INLINE auto operand(const auto& row, int step) const {
     if constexpr (Bits == 4) return Lanes::int4_operand(row.word(0), int4_zeros, step);
     const auto difference = [&](int input) {
-      const auto code = row.word(input / 4) >> input % 4 * 8 & 255;
+      const auto code = row.word(input * Bits / 32) >> input * Bits % 32 & ((1 << Bits) - 1);
       return __builtin_convertvector(typename Lanes::Ints(code - zeros), typename Lanes::Floats);
     };
     return Lanes::operand(difference, step);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "numeric/stored.h"
+#include "numeric/value_tables.h"
 
 namespace sprat {
 
@@ -29,6 +30,7 @@ struct StoredRow {
     const int bits = bits_of(quant.element);
     const uint32_t code = codes >> index * bits & ((1u << bits) - 1);
     if (is_half(quant.element)) return half_to_float(code, quant.element);
+    if (has_value_table(quant.element)) return value_table(quant.element)[code] * group_scale;
     if (!is_integer(quant.element)) {
       const float narrow = narrow_to_float<float>(code << (32 - bits), fields_of(quant.element));
       return narrow * group_scale * channel_scale;

@@ -7,7 +7,11 @@
 namespace sprat {
 
 SPRAT_INLINE constexpr bool is_integer(int element) {
-  return element == SPRAT_INT4 || element == SPRAT_INT8;
+  return element == SPRAT_INT4 || element == SPRAT_INT8 || element == SPRAT_INT3 ||
+         element == SPRAT_INT2;
+}
+SPRAT_INLINE constexpr bool has_value_table(int element) {
+  return element == SPRAT_NF4 || element == SPRAT_FP4;
 }
 SPRAT_INLINE constexpr bool is_half(int element) {
   return element == SPRAT_FP16 || element == SPRAT_BF16;
@@ -53,7 +57,9 @@ SPRAT_INLINE constexpr FloatFields fields_of(int element) {
 
 SPRAT_INLINE constexpr int bits_of(int element) {
   if (element == SPRAT_NONE) return 0;
-  if (is_integer(element) || element == SPRAT_E8M0) return element == SPRAT_INT4 ? 4 : 8;
+  if (element == SPRAT_INT4 || has_value_table(element)) return 4;
+  if (element == SPRAT_INT8 || element == SPRAT_E8M0) return 8;
+  if (is_integer(element)) return element == SPRAT_INT3 ? 3 : 2;
   return 1 + fields_of(element).exponent + fields_of(element).mantissa;
 }
 
@@ -61,6 +67,16 @@ SPRAT_INLINE constexpr int bits_of(int element) {
 SPRAT_INLINE constexpr float largest_of(int element) {
   if (is_integer(element)) return element == SPRAT_INT4 ? 7 : 127;
   return element == SPRAT_E2M1 ? 6 : element == SPRAT_E4M3 ? 448 : 57344;
+}
+
+// The bits of the largest magnitude. As integers, those rank NaN highest.
+template <int Count>
+SPRAT_INLINE uint32_t largest_bits(const float* values) {
+  int32_t largest = 0;
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < Count; ++at) {
+    largest = at_least(largest, bits_as<int32_t>(values[at]) & 0x7fffffff);
+  }
+  return largest;
 }
 
 // The code of an integer weight that means zero, unless a zero point says otherwise.

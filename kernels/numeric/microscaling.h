@@ -15,7 +15,7 @@ SPRAT_INLINE float e8m0_to_float(uint32_t byte) {
 // Rounds the values of one block, by the floor rule.
 class MxBlock {
  public:
-  // `largest` is the bits of the block's largest magnitude. As integers, those rank NaN highest.
+  // `largest` is as `largest_bits` gives it.
   SPRAT_INLINE MxBlock(uint32_t largest, int element)
       : fields_(fields_of(element)), top_(largest_of(element)) {
     const int exponent = largest >> 23, top_exponent = (bits_as<uint32_t>(top_) >> 23) - 127;
@@ -49,11 +49,7 @@ class MxBlock {
 };
 
 SPRAT_INLINE void quantize_mx_block(float* values, int element) {
-  int32_t largest = 0;
-  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; ++at) {
-    largest = at_least(largest, bits_as<int32_t>(values[at]) & 0x7fffffff);
-  }
-  const MxBlock block(largest, element);
+  const MxBlock block(largest_bits<kMxBlock>(values), element);
   SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; ++at) values[at] = block.rounded(values[at]);
 }
 

@@ -21,27 +21,44 @@ SPRAT_INLINE constexpr bool has_block_scales(const auto& weight) {
   return scale == SPRAT_E8M0 || scale == SPRAT_E4M3;
 }
 
-// What activations are quantized to if they have a scale a token, or else SPRAT_NONE.
-SPRAT_INLINE constexpr int token_element(const auto& weight) {
-  return weight.activation.row_scale.element ? int{weight.activation.element} : SPRAT_NONE;
+constexpr int kFp8Block = 128;
+
+// `gemm` quantizes these itself.
+SPRAT_INLINE constexpr bool has_block_activations(const auto& weight) {
+  return weight.activation.group_scale.element != SPRAT_NONE;
 }
 
 SPRAT_INLINE constexpr bool has_mx_activations(const auto& weight) {
   return weight.activation.group_scale.element == SPRAT_E8M0;
 }
 
+SPRAT_INLINE constexpr bool has_nvfp4_activations(const auto& weight) {
+  return weight.activation.group_scale.element == SPRAT_E4M3;
+}
+
+SPRAT_INLINE constexpr bool has_fp8_block_activations(const auto& weight) {
+  return weight.activation.group_scale.element == SPRAT_FP32;
+}
+
+// What activations are quantized to if their only scale is their token's, or else SPRAT_NONE.
+SPRAT_INLINE constexpr int token_element(const auto& weight) {
+  return has_block_activations(weight) ? SPRAT_NONE : int{weight.activation.element};
+}
+
 // The scales that the layouts and decoders have been written for. A back end that is listed for a
 // format with any other fails to compile.
-enum class Scaling { kUnknown, kNone, kChannels, kHalves, kTwoLevels, kMx, kNvfp4 };
+enum class Scaling { kUnknown, kNone, kChannels, kHalves, kFloats, kTwoLevels, kMx, kNvfp4 };
 
 SPRAT_INLINE constexpr Scaling scaling_of(const auto& weight) {
   const SpratQuant &quant = weight.quant, &activation = weight.activation;
   const int scale = quant.group_scale.element, group = quant.group_scale.group_k;
   const bool grouped = group == 32 || group == 64 || group == 128 || group == 256;
   const bool has_known_activations =
-      has_mx_activations(weight)
-          ? scale == SPRAT_E8M0 && activation.group_scale.group_k == kMxBlock
-          : !activation.group_scale.element && activation.element == token_element(weight);
+      has_block_activations(weight)
+          ? activation.group_scale.element == scale && activation.group_scale.group_k == group &&
+                has_nvfp4_activations(weight) == bool(activation.row_scale.element) &&
+                (scale != SPRAT_FP32 || (group == kFp8Block && activation.element == SPRAT_E4M3))
+          : bool(activation.element) == bool(activation.row_scale.element);
   if (!has_known_activations || (quant.zero_point && !is_half(scale))) return Scaling::kUnknown;
   if (quant.row_scale.element == SPRAT_FP32) {
     if (scale == SPRAT_INT8 && grouped) return Scaling::kTwoLevels;
@@ -51,6 +68,7 @@ SPRAT_INLINE constexpr Scaling scaling_of(const auto& weight) {
   if (has_channel_scales(weight)) return Scaling::kUnknown;
   if (scale == SPRAT_E8M0 && group == kMxBlock) return Scaling::kMx;
   if (is_half(scale) && (grouped || group == 0)) return Scaling::kHalves;
+  if (scale == SPRAT_FP32 && grouped) return Scaling::kFloats;
   return scale == SPRAT_NONE ? Scaling::kNone : Scaling::kUnknown;
 }
 
@@ -103,7 +121,7 @@ SPRAT_INLINE void convert_value(Value& packed, Value* stored, int64_t index, boo
 template <int Channels>
 struct GroupRecord {
   static constexpr int kZerosOffset = 2 * Channels;  // Only 16-bit scales have zero points.
-  static constexpr int kMostBytes = 3 * Channels;
+  static constexpr int kMostBytes = 3 * Channels;    // But for fp32 scales.
 
   SPRAT_INLINE static int bytes(const SpratWeight& weight) {
     return (bits_of(weight.quant.group_scale.element) / 8 + weight.quant.zero_point) * Channels;

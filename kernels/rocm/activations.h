@@ -1,4 +1,4 @@
-// The activation quantizers. A CTA takes a token, or for MX a thread takes a scale block.
+// The quantizers of activations that have a scale a token. A CTA takes a token.
 #pragma once
 
 #include "numeric/sparsity.h"
@@ -16,8 +16,6 @@ SPRAT_DEVICE uint32_t largest_in_cta(uint32_t value) {
   return largest;
 }
 
-SPRAT_DEVICE uint32_t size_bits(float value) { return bits_as<uint32_t>(value) & 0x7fffffff; }
-
 // In one load where it can be. Past the end of the token it is zeros.
 SPRAT_DEVICE void load_row(float* values, const void* x, int element, int64_t token_start,
                            int64_t first, int64_t k) {
@@ -34,15 +32,21 @@ SPRAT_DEVICE void load_row(float* values, const void* x, int element, int64_t to
   }
 }
 
+SPRAT_DEVICE uint32_t largest_in_token(const void* x, int element, int64_t token_start, int64_t k) {
+  uint32_t largest = 0;
+  for (int64_t first = thread_index() * kRowInputs; first < k; first += kThreads * kRowInputs) {
+    float row[kRowInputs];
+    load_row(row, x, element, token_start, first, k);
+    largest = at_least(largest, largest_bits<kRowInputs>(row));
+  }
+  return largest_in_cta(largest);
+}
+
 static SPRAT_KERNEL void quantize_token(SpratActivations job) {
   const int64_t token = cta_index(), start = thread_index() * kRowInputs;
   float row[kRowInputs];
-  uint32_t largest = 0;
-  for (int64_t first = start; first < job.k; first += kThreads * kRowInputs) {
-    load_row(row, job.x, job.x_element, token * job.x_stride, first, job.k);
-    SPRAT_UNROLL_ON_GPU for (const float value : row) largest = at_least(largest, size_bits(value));
-  }
-  const TokenScale scale(largest_in_cta(largest), job.code_element);
+  const TokenScale scale(largest_in_token(job.x, job.x_element, token * job.x_stride, job.k),
+                         job.code_element, job.fixed_scale);
   if (thread_index() == 0) job.scales[token] = scale.scale;
   uint8_t* codes = static_cast<uint8_t*>(job.codes) + token * job.k;
   for (int64_t first = start; first < job.k; first += kThreads * kRowInputs) {
@@ -74,22 +78,6 @@ static SPRAT_KERNEL void sparsify_token(SpratSparseActivations job) {
     *reinterpret_cast<uint32_t*>(fragment + layout.fragment.word_offset(run, lane)) =
         kept.codes(scale, job.activations.code_element);
     fragment[layout.fragment.word_offset(kTileRuns, lane) + run] = kept.positions();
-  }
-}
-
-// The quantized values stay in x's type, in rows of whole scale blocks.
-static SPRAT_KERNEL void quantize_to_mx(SpratProblem problem, uint16_t* to) {
-  const int64_t k = problem.weight.k, blocks = ceil_div(k, kMxBlock);
-  const int64_t index = int64_t{cta_index()} * kThreads + thread_index(), token = index / blocks;
-  if (token >= problem.m) return;
-  float values[kMxBlock];
-  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; at += kRowInputs) {
-    load_row(values + at, problem.x, problem.element, token * problem.x_stride,
-             index % blocks * kMxBlock + at, k);
-  }
-  quantize_mx_block(values, problem.weight.activation.element);
-  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kMxBlock; ++at) {
-    to[index * kMxBlock + at] = float_to_half(values[at], problem.element);
   }
 }
 

@@ -1,7 +1,7 @@
 // The `rocm` back end: AMD's gfx90a, gfx942 and gfx950.
 #include "abi/limits.h"
 #include "numeric/experts.h"
-#include "rocm/activations.h"
+#include "rocm/block_activations.h"
 #include "rocm/dequantize.h"
 #include "rocm/kernel.h"
 #include "rocm/pack.h"
@@ -9,12 +9,6 @@
 
 namespace sprat::rocm {
 namespace {
-
-int64_t mx_row_inputs(const SpratProblem& problem) { return round_up(problem.weight.k, kMxBlock); }
-
-int64_t mx_input_bytes(const SpratProblem& problem) {
-  return has_mx_activations(problem.weight) ? 2 * problem.m * mx_row_inputs(problem) : 0;
-}
 
 struct Backend {
   static constexpr int kDeviceType = rocm::kDeviceType;
@@ -73,17 +67,15 @@ struct Backend {
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
     require(problem.plan == 0 && problem.routing.tile_rows <= Gemm::kManyTokens, kNoSuchPlan);
     check_gpu_tokens(problem.m);
-    return mx_input_bytes(problem) + Gemm(problem, compute_units(context.device)).partial_bytes();
+    return BlockActivations(problem).bytes() +
+           Gemm(problem, compute_units(context.device)).partial_bytes();
   }
 
   static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
     Gemm gemm(problem, compute_units(context.device));
-    gemm.partials = static_cast<uint8_t*>(workspace) + mx_input_bytes(problem);
-    if (has_mx_activations(problem.weight)) {
-      gemm.problem.x = workspace, gemm.problem.x_stride = mx_row_inputs(problem);
-      launch(quantize_to_mx, ceil_div(problem.m * mx_row_inputs(problem) / kMxBlock, kThreads),
-             context, problem, static_cast<uint16_t*>(workspace));
-    }
+    auto* room = static_cast<uint8_t*>(workspace);
+    gemm.partials = room + BlockActivations(problem).bytes();
+    if (has_block_activations(problem.weight)) quantize_blocks(gemm, room, context);
     launch_gemm(gemm, context);
   }
 };

@@ -68,8 +68,42 @@ struct Nvfp4Floats : NarrowFloats<HalfLane<Half>, 4> {
   }
 };
 
-// What applies a group's scale: the decoder, or the mainloop to the group's accumulators.
-enum class Groups { kNone, kInDecoder, kHalfScales, kMxScales };
+// A byte of codes looks up its pair of values, each rounded to the inputs' type.
+template <int Half>
+struct TableFloats : DecoderBase<OneLane, 4> {
+  SPRAT_DEVICE static uint32_t* table() {
+    SPRAT_SHARED uint32_t pairs[kTableValues * kTableValues];
+    return pairs;
+  }
+
+  // A barrier must follow.
+  SPRAT_DEVICE static void fill_table(const SpratWeight& weight) {
+    static_assert(kThreads == kTableValues * kTableValues);
+    const auto value = [&](int input) {
+      return OneLane::Floats{value_table(weight.quant.element)[thread_index() >> 4 * input & 15]};
+    };
+    table()[thread_index()] = HalfLane<Half, false>::operand(value, 0)[0];
+  }
+
+  SPRAT_DEVICE auto operand(const auto& row, int step) const {
+    return OneLane::Words{table()[row.word(0)[0] >> 8 * step & 255]};
+  }
+};
+
+// As E4M3, a byte below 16 is that many 512ths. So a code needs only its size and its sign.
+struct Int4AsFp8 : Bytes<ByteLane, 4> {
+  static constexpr int kOffset = 0;
+  static constexpr float kScaleFactor = 512;
+
+  SPRAT_INLINE auto operand(const auto& row, int step) const {
+    const auto codes = quad(row, step), negative = ~codes >> 3 & 0x01010101;
+    return (((codes & 0x07070707) ^ negative * 7) + negative) | negative << 7;
+  }
+};
+
+// What applies a group's scale: the decoder, or the mainloop to the group's accumulators. With
+// kFloatBlocks the inputs have a scale for each group too.
+enum class Groups { kNone, kInDecoder, kHalfScales, kMxScales, kFloatScales, kFloatBlocks };
 
 template <class DecoderType, class AtomType, Groups TheGroups = Groups::kNone>
 struct Kernel {
@@ -99,6 +133,10 @@ auto kernel_for_16_bit_inputs() {
     return Kernel<NarrowFloats<Rounding, 16>, Multiply>{};
   } else if constexpr (kElement == SPRAT_E2M1 && kScaling == kNvfp4) {
     return Kernel<Nvfp4Floats<Half>, Multiply, Groups::kInDecoder>{};
+  } else if constexpr (has_value_table(kElement) && kScaling == kFloats) {
+    return Kernel<TableFloats<Half>, Multiply, Groups::kFloatScales>{};
+  } else if constexpr (is_fp8(kElement) && kScaling == kFloats) {
+    return Kernel<NarrowFloats<Lane, kBits>, Multiply, Groups::kFloatScales>{};
   } else {
     static_assert(!is_integer(kElement) && kBits <= 8 && (kScaling == kMx || kScaling == kChannels),
                   "no decoder takes this format");
@@ -111,10 +149,16 @@ template <int Number>
 auto kernel_for_quantized_inputs() {
   constexpr Format kFormat = kFormats[Number];
   constexpr Scaling kScaling = scaling_of(kFormat);
-  constexpr int kElement = kFormat.quant.element, kInput = token_element(kFormat);
+  constexpr int kElement = kFormat.quant.element, kInput = kFormat.activation.element;
   using Integers = Atom<SPRAT_INT8, SPRAT_INT8, bool(kFormat.quant.sparse)>;
   if constexpr (is_fp8(kElement) && is_fp8(kInput) && kScaling == Scaling::kChannels) {
     return Kernel<Verbatim<8>, Atom<kElement, kInput, bool(kFormat.quant.sparse)>>{};
+  } else if constexpr (is_fp8(kElement) && has_fp8_block_activations(kFormat) &&
+                       kScaling == Scaling::kFloats) {
+    return Kernel<Verbatim<8>, Atom<kElement, kInput, false>, Groups::kFloatBlocks>{};
+  } else if constexpr (kElement == SPRAT_INT4 && is_fp8(kInput) && kScaling == Scaling::kHalves) {
+    static_assert(!kFormat.quant.zero_point && !kFormat.quant.sparse);
+    return Kernel<Int4AsFp8, Atom<SPRAT_E4M3, kInput, false>, Groups::kHalfScales>{};
   } else if constexpr (kElement == SPRAT_INT4 && kInput == SPRAT_INT8 &&
                        kScaling == Scaling::kTwoLevels) {
     return Kernel<TwoLevelBytes<ByteLane>, Integers, Groups::kInDecoder>{};
@@ -128,7 +172,7 @@ auto kernel_for_quantized_inputs() {
 // Calls `visit` with a value of the weight's Kernel.
 void with_kernel(const SpratWeight& weight, int x_element, auto visit) {
   with_format_number(weight, [&]<int Number>(std::integral_constant<int, Number>) {
-    if constexpr (token_element(kFormats[Number]) != SPRAT_NONE) {
+    if constexpr (token_element(kFormats[Number]) || has_fp8_block_activations(kFormats[Number])) {
       visit(kernel_for_quantized_inputs<Number>());
     } else if (x_element == SPRAT_BF16) {
       visit(kernel_for_16_bit_inputs<Number, SPRAT_BF16>());

@@ -15,6 +15,7 @@ struct Gemm {
   int group_shift;  // input >> group_shift is the group.
   int tile_tokens, token_tiles, split_k;
   void* partials = nullptr;  // [split][token][channel of any panel], if K is split.
+  const float* input_block_scales = nullptr;  // [token][K tile], for FP8 in blocks.
 
   // No AMD GPU was timed for this. It splits K until each compute unit has enough CTAs to
   // cover the latency of memory, while a range stays long enough to repay its accumulators' round

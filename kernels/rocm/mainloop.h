@@ -47,6 +47,7 @@ class Mainloop {
       : gemm_(gemm), lane_(thread_index() % kWaveLanes) {}
 
   SPRAT_DEVICE void run(const Tile& tile, Block (&stages)[2], Accumulators& accumulators) const {
+    if constexpr (requires { Decoder::table(); }) Decoder::fill_table(gemm_.problem.weight);
     Weights next;
     SharedOperands<Kernel, Tokens> shared(gemm_, tile);
     next.fetch(gemm_, tile.panel, tile.first_k_tile);
@@ -56,19 +57,38 @@ class Mainloop {
       Block& stage = stages[k_tile % 2];
       shared.store(k_tile, stage);
       const Weights weights = next;
+      const InputScales input_scales = load_input_scales(tile, k_tile);
       sync_cta();
       const int following = at_most(k_tile + 1, tile.end_k_tile - 1);
       next.fetch(gemm_, tile.panel, following);
       shared.fetch(following);
-      multiply(stage, weights, accumulators);
+      multiply(stage, weights, input_scales, accumulators);
     }
   }
 
  private:
+  struct InputScales {
+    float of_fragment[kTokenFragments];
+  };
+
+  // Of this lane's tokens.
+  SPRAT_DEVICE InputScales load_input_scales(const Tile& tile, int k_tile) const {
+    static_assert(kFp8Block == kTileK);
+    InputScales scales;
+    SPRAT_UNROLL_ON_GPU for (int t = 0; t < kTokenFragments; ++t) {
+      const int64_t token = at_most(tile.first_token + t * kFragmentSide + lane_ % kFragmentSide,
+                                    gemm_.problem.m - 1);
+      scales.of_fragment[t] = Kernel::kGroups == Groups::kFloatBlocks
+                                  ? gemm_.input_block_scales[token * gemm_.layout.k_tiles + k_tile]
+                                  : 1;
+    }
+    return scales;
+  }
+
   SPRAT_DEVICE void multiply(const Block& stage, const Weights& weights,
-                             Accumulators& totals) const {
+                             const InputScales& input_scales, Accumulators& totals) const {
     constexpr bool kScalesAccumulators =
-        Kernel::kGroups == Groups::kHalfScales || Kernel::kGroups == Groups::kMxScales;
+        Kernel::kGroups != Groups::kNone && Kernel::kGroups != Groups::kInDecoder;
     Accumulators unscaled = {};
     Accumulators& accumulators = kScalesAccumulators ? unscaled : totals;
     Decoder decoders[kWaveFragments];
@@ -93,7 +113,7 @@ class Mainloop {
       }
       if constexpr (kScalesAccumulators) {
         if (is_edge_of_group(run + 1))
-          add_scaled(totals, unscaled, record_of(stage, run * kRunInputs));
+          add_scaled(totals, unscaled, record_of(stage, run * kRunInputs), input_scales);
       }
     }
   }
@@ -105,7 +125,7 @@ class Mainloop {
 
   SPRAT_DEVICE bool is_edge_of_group(int run) const {
     if (run % kTileRuns == 0) return true;
-    return Kernel::kGroups != Groups::kNone &&
+    return Kernel::kGroups != Groups::kNone && Kernel::kGroups != Groups::kFloatBlocks &&
            (run * kRunInputs & ((1u << gemm_.group_shift) - 1)) == 0;
   }
 
@@ -142,15 +162,15 @@ class Mainloop {
   }
 
   // Moves a group's accumulators to the totals.
-  SPRAT_DEVICE void add_scaled(Accumulators& totals, Accumulators& group,
-                               const uint8_t* record) const {
+  SPRAT_DEVICE void add_scaled(Accumulators& totals, Accumulators& group, const uint8_t* record,
+                               const InputScales& input_scales) const {
     SPRAT_UNROLL_ON_GPU for (int fragment = 0; fragment < kWaveFragments; ++fragment) {
       const int first = fragment_channel(fragment) + lane_ / kFragmentSide * 4;
       SPRAT_UNROLL_ON_GPU for (int at = 0; at < 4; ++at) {
-        const float scale = group_scale(record, first + at);
+        const float scale = group_scale(record, first + at) * Decoder::kScaleFactor;
         SPRAT_UNROLL_ON_GPU for (int t = 0; t < kTokenFragments; ++t) {
-          totals[fragment][t][at] =
-              __builtin_fmaf(group[fragment][t][at], scale, totals[fragment][t][at]);
+          totals[fragment][t][at] = __builtin_fmaf(
+              group[fragment][t][at] * input_scales.of_fragment[t], scale, totals[fragment][t][at]);
           group[fragment][t][at] = 0;
         }
       }
@@ -159,6 +179,8 @@ class Mainloop {
 
   SPRAT_DEVICE float group_scale(const uint8_t* record, int channel) const {
     if constexpr (Kernel::kGroups == Groups::kMxScales) return e8m0_to_float(record[channel]);
+    if constexpr (Kernel::kGroups != Groups::kHalfScales)
+      return reinterpret_cast<const float*>(record)[channel];
     return half_to_float(reinterpret_cast<const uint16_t*>(record)[channel],
                          gemm_.problem.weight.quant.group_scale.element);
   }

@@ -16,7 +16,7 @@ struct Stage {
   static constexpr int kRowPieces = kTileK * Kernel::Atom::kInputBytes / sizeof(Piece);
 
   Piece x[Tokens][kRowPieces + 1];  // The spare one puts each token in other banks.
-  Piece records[kTileRuns * Record::kMostBytes / sizeof(Piece)];
+  Piece records[kTileRuns * kPanelChannels * sizeof(float) / sizeof(Piece)];
 };
 
 // The first channel, within its panel, of one of this wave's fragments.

@@ -28,12 +28,14 @@ def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme)
         chosen = codes[
             (channel // 16 * stride + channel % 16 * 3 + torch.arange(width)) % len(codes)
         ]
-        stored = stored_weight(WeightSpec.of(scheme, n, k, scale_dtype), chosen)
+        # A GPU rounds a table's values before it scales them, so only powers of two are exact.
+        spec, is_exact = WeightSpec.of(scheme, n, k, scale_dtype), scheme.element.has_value_table
+        stored = stored_weight(spec, chosen, is_exact)
         if scheme.zero_point:
             stored.tensors[ZEROS][:] = channel // 2 % len(codes)
         if scheme.is_two_level:
             stored.tensors[SCALES][:] = channel // 2 % 255 - 127
-        if scheme.has_float_groups:
+        if scheme.has_half_scales:
             stored.tensors[SCALES].mul_(2.0 ** torch.randint(-12, 12, (n, 1)))
         identity = torch.eye(k, dtype=target.dtype)
     case = Case.of(stored, target.dtype)

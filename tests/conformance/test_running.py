@@ -132,7 +132,7 @@ def test_operators_pass_opcheck(backend, format):
     weight, ops = (layer._home, layer._fields), torch.ops.sprat
     for operator, arguments in [
         (ops.linear, (x, layer._packed, layer.bias, backend.backend, layer._fields, 0)),
-        (ops.routed_linear, (x, layer._packed, layer.bias, *weight, 0, None, 0, "reference")),
+        (ops.routed_linear, (x, layer._packed, layer.bias, *weight, 0, None, 0, None, "reference")),
         (ops.routed_dequantize, (layer._packed, *weight, x.dtype)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

@@ -9,9 +9,9 @@ import torch
 import sprat
 from sprat.checkpoints.schemes.base import SavedLayer
 from sprat.checkpoints.schemes.methods import scheme_of
-from writers import Weight
+from writers import Weight, words
 
-TRUSTED = {"quantizer": ["gptqmodel:2.2.0"]}
+TRUSTED = {"quantizer": ["gptqmodel:7.0.0"]}
 
 
 def read(weight, method, tensors, settings):
@@ -25,11 +25,12 @@ def read(weight, method, tensors, settings):
 def test_random_layers_decode_exactly():
     choose = random.Random(0).choice
     for _ in range(60):
-        shape = choose([1, 8, 12, 33]), choose([32, 100, 128, 576, 1031])
-        bits, shuffled = choose([4, 8]), choose([False, True])
+        shape = choose([1, 8, 32, 63]), choose([32, 104, 128, 576, 1031])
+        bits, shuffled = choose([2, 3, 4, 8]), choose([False, True])
         weight = Weight(*shape, bits, choose([-1, 32, 64, 96, 128, 512]), shuffled)
         files = [weight.gptq(1, meta=TRUSTED), weight.gptq(2)]
         files += [weight.compressed(), weight.compressed(packed_zeros=False)]
+        files += [weight.compressed(words=words)] * (bits == 3)
         for file in files + [weight.awq()] * (bits == 4 and not shuffled):
             assert torch.equal(read(weight, *file).dequantize(), weight.values())
 
@@ -62,6 +63,20 @@ def test_a_zero_point_of_0_in_version_1_depends_on_the_writer():
     tensors["qzeros"][:] = 0xFFFFFFF7 - (1 << 32)  # As AutoGPTQ leaves it.
     with pytest.raises(ValueError, match="has overwritten its neighbours"):
         read(weight, method, tensors, settings)
+
+
+def test_three_bit_zero_points_as_gptqmodel_saved_them_before_7():
+    weight = Weight(64, 64, bits=3)
+    method, tensors, settings = weight.gptq(2)
+    tensors["qzeros"] -= torch.tensor([0x24924924, 0x92492492, 0x49249249] * 2).int()
+    settings |= {"checkpoint_format": "gptq", "meta": {"quantizer": ["gptqmodel:6.0.3"]}}
+    assert torch.equal(read(weight, method, tensors, settings).dequantize(), weight.values())
+
+
+def test_three_bit_layouts_that_look_alike_are_refused():
+    weight = Weight(8, 100, bits=3)
+    with pytest.raises(ValueError, match="two layouts of weight_packed look alike"):
+        read(weight, *weight.compressed())
 
 
 def test_groups_of_16_are_refused():

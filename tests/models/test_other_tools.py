@@ -18,6 +18,7 @@ from checkpoint_edits import (
     set_config,
     set_quantization,
 )
+from sprat.formats.scheme import Scheme
 from support import TESTS, float_layer, relative_error, run_python
 
 FIXTURES = TESTS / "models" / "fixtures" / "other_tools"
@@ -26,6 +27,17 @@ FORMATS = {
     "gptq-signed": {"w4a16"},
     "gptq-v1-desc-act": {"w4a16"},
     "gptq-v2-dynamic": {"w4a16", "w8a16"},
+    "gptq-2-bits": {"w2a16"},
+    "gptq-3-bits": {"w3a16"},
+    "bnb-nf4": {"nf4"},
+    "bnb-fp4": {"nf4"},
+    "modelopt-fp8": {"fp8"},
+    "modelopt-nvfp4": {"nvfp4"},
+    "ct-w3a16": {"w3a16"},
+    "ct-w4afp8": {"w4afp8"},
+    "ct-w8a8-fixed": {"w8a8"},
+    "ct-fp8-block": {"fp8-block"},
+    "ct-nvfp4": {"nvfp4"},
     "ct-w4a16": {"w4a16"},
     "ct-actorder": {"w4a16"},
     "ct-mixed": {"w4a16", "w8a16"},
@@ -41,7 +53,14 @@ FORMATS = {
 }
 # The writers ran in bf16, which moves logits by about 1%, and did not round the layers' inputs.
 BF16_ERROR = 0.02
-INPUT_ERRORS = {"w8a8": 0.05, "fp8": 0.12, "mxfp4": 0.5}
+INPUT_ERRORS = {
+    "w8a8": 0.05,
+    "fp8": 0.12,
+    "w4afp8": 0.12,
+    "fp8-block": 0.12,
+    "mxfp4": 0.5,
+    "nvfp4": 0.5,
+}
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -79,12 +98,34 @@ def test_weights_are_those_that_the_writer_decodes(name):
 def test_kernels_give_the_logits(name, device, request, monkeypatch):
     monkeypatch.setenv("SPRAT_STRICT", "1")
     device = request.getfixturevalue("gpu") if device == "gpu" else device
+    if device != "cpu" and "cuda" not in Scheme.of(min(FORMATS[name])).variants[0].backends:
+        pytest.skip("no NVIDIA back end has this format")
     model = sprat.load(FIXTURES / name, device=device)
     allowed = INPUT_ERRORS.get(min(FORMATS[name]).removesuffix("-2:4"), BF16_ERROR)
     assert error_of(model, name) < allowed
 
 
-@pytest.mark.parametrize("name", ["gptq-v1-desc-act", "ct-mixed", "ct-sparse-fp8"])
+# compressed-tensors decodes NVFP4 to bf16.
+@pytest.mark.parametrize(
+    ("name", "allowed"),
+    [
+        *((name, 1e-5) for name in ("bnb-nf4", "bnb-fp4", "modelopt-fp8")),
+        *((name, 1e-5) for name in ("ct-w4afp8", "ct-w8a8-fixed", "ct-fp8-block")),
+        ("ct-nvfp4", 2**-8),
+    ],
+)
+def test_a_layer_has_its_writers_arithmetic_for_inputs_of_any_size(name, allowed):
+    expected = safetensors.torch.load_file(FIXTURES / "expected" / f"{name}.safetensors")
+    y = sprat.load(FIXTURES / name, dtype=torch.float32).get_submodule(DOWN)(
+        expected["layer_input"]
+    )
+    for found, wanted in zip(y, expected["layer_output"], strict=True):
+        assert (found - wanted).norm() <= allowed * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq-v1-desc-act", "ct-mixed", "ct-sparse-fp8", "ct-nvfp4", "bnb-fp4"]
+)
 def test_they_can_be_saved_as_sprats_own(name, tmp_path):
     model = sprat.load(FIXTURES / name)
     sprat.save(model, tmp_path)
@@ -129,7 +170,42 @@ def widen_scales(tensors):
     tensors[f"{DOWN}.scales"] = tensors[f"{DOWN}.scales"].float()
 
 
+def with_parts_renamed(settings, **names):
+    def rename(tensors):
+        for key in list(tensors):
+            module, _, part = key.rpartition(".")
+            tensors[f"{module}.{names.get(part, part)}"] = tensors.pop(key)
+
+    def edit(folder):
+        (folder / "hf_quant_config.json").unlink(missing_ok=True)
+        set_config(quantization_config=settings | {"quant_method": "fp8"})(folder)
+        edit_tensors(rename)(folder)
+
+    return edit
+
+
+def store_as_floats(tensors):
+    tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"].view(-1, 2).view(torch.bfloat16)
+
+
+DEEPSEEK = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SPELLINGS = {
+    "DeepSeek's FP8": (
+        "ct-fp8-block",
+        with_parts_renamed(DEEPSEEK, weight_scale="weight_scale_inv"),
+    ),
+    "AutoFP8's": ("modelopt-fp8", with_parts_renamed({"activation_scheme": "Static"})),
+    "Mistral's FP8": (
+        "modelopt-fp8",
+        with_parts_renamed(
+            {"activation_scheme": "static", "weight_block_size": None},
+            weight_scale="weight_scale_inv",
+            input_scale="activation_scale",
+        ),
+    ),
+    "hf_quant_config.json alone": ("modelopt-nvfp4", set_config(quantization_config=None)),
+    "bitsandbytes unnamed": ("bnb-nf4", set_quantization(quant_method=None)),
+    "bitsandbytes for FSDP": ("bnb-nf4", edit_tensors(store_as_floats)),
     "a BOM and CRLF": ("ct-mixed", saved_as("utf-8-sig")),
     "UTF-16": ("gptq-v1-desc-act", saved_as("utf-16")),
     "AutoGPTQ's files": (
@@ -195,6 +271,7 @@ def add_expert(tensors):
     tensors["model.layers.0.mlp.experts.0.up_proj.qweight"] = torch.ones(1).int()
 
 
+FP4_STATE = "weight.quant_state.bitsandbytes__fp4"
 INDEX = "model.safetensors.index.json"
 REFUSALS = {
     "format 'bitblas', only gptq, gptq_v2": (
@@ -210,7 +287,26 @@ REFUSALS = {
     f"lacks tensor {DOWN}.g_idx": ("gptq-v1-desc-act", drop("g_idx")),
     f"lacks tensor {DOWN}.weight_g_idx": ("ct-actorder", drop("weight_g_idx")),
     "pack_dtype 'int16'": ("gptq-signed", set_quantization(pack_dtype="int16")),
-    "bits '3', only 4, 8": ("gptq-signed", set_quantization(bits=3)),
+    "bits '5', only 4, 8, 3, 2": ("gptq-signed", set_quantization(bits=5)),
+    "zero points are not symmetric": ("gptq-3-bits", fill("qzeros", 0)),
+    "and not LLM.int8": ("bnb-nf4", set_quantization(load_in_8bit=True)),
+    f"lacks tensor {DOWN}.weight.nested_absmax": ("bnb-nf4", drop("weight.nested_absmax")),
+    f"lacks tensor {DOWN}.weight.quant_state": ("bnb-fp4", drop(FP4_STATE)),
+    "bitsandbytes__fp4 is damaged": ("bnb-fp4", fill(FP4_STATE, 255)),
+    "does not hold the values of nf4": ("bnb-nf4", fill("weight.quant_map", 1)),
+    f"lacks tensor {DOWN}.input_scale": ("ct-w8a8-fixed", drop("input_scale")),
+    r"weight_input_scale must be in .* got 0": ("modelopt-fp8", fill("input_scale", 0)),
+    r"weight_input_scale must be in .* got inf": ("ct-nvfp4", fill("input_global_scale", 0)),
+    "quant_algo is both": ("modelopt-nvfp4", set_quantization(quant_algo="FP8")),
+    "quant_algo 'int4_awq'": (
+        "ct-w4a16",
+        set_config(quantization_config={"quant_algo": "INT4_AWQ"}),
+    ),
+    "fmt 'e5m2'": ("ct-fp8-block", with_parts_renamed(DEEPSEEK | {"fmt": "e5m2"})),
+    r"weight_scale must be .* of shape \[1, 4\]": (
+        "ct-fp8-block",
+        edit_group("weights", block_structure=[128, 64]),
+    ),
     "bits must be a whole number; got '4'": ("awq", set_quantization(bits="4")),
     "group_size must be positive": ("gptq-signed", set_quantization(group_size=0)),
     r"scales must be .* of shape \[2, 64\], but": ("gptq-signed", set_quantization(group_size=64)),
@@ -238,7 +334,7 @@ REFUSALS = {
     f"{DOWN}: weight_scale holds NaN": ("awq", fill("scales", torch.nan)),
     "weight_channel_scale holds NaN or infinity": ("ct-nvfp4a16", fill("weight_global_scale", 0)),
     "version 'gemv', only gemm": ("awq", set_quantization(version="GEMV")),
-    "quant_method 'bitsandbytes'": ("awq", set_quantization(quant_method="bitsandbytes")),
+    "quant_method 'hqq'": ("awq", set_quantization(quant_method="hqq")),
     "unexpected tensor model.layers.0.mlp.experts.0": ("awq", edit_tensors(add_expert)),
     "format 'marlin-24'": ("ct-w4a16", set_quantization(format="marlin-24")),
     "format 'sparse-bitmask'": (
@@ -246,7 +342,10 @@ REFUSALS = {
         set_quantization(sparsity_config={"format": "sparse-bitmask"}),
     ),
     "sets transform_config": ("ct-w4a16", set_quantization(transform_config={"config_groups": {}})),
-    "strategy 'block'": ("ct-fp8-channel", edit_group("weights", strategy="block")),
+    "block_structure must be two positive": (
+        "ct-fp8-channel",
+        edit_group("weights", strategy="block"),
+    ),
     "no format for float6": ("ct-mxfp8a16", edit_group("weights", num_bits=6)),
     "outputs are quantized": ("ct-w8a8", edit_group("output_activations", num_bits=8)),
     "values that do not fit in 4 bits": ("ct-w8a8", edit_group("weights", num_bits=4)),
@@ -277,8 +376,8 @@ def test_what_cannot_run_is_refused_by_name(words, copy_of):
     [
         (
             "ct-nvfp4a16",
-            edit_group("input_activations", type="float", num_bits=4),
-            "made for float4 inputs run with 16-bit ones",
+            edit_group("input_activations", type="float", num_bits=8),
+            "made for float8 inputs run with 16-bit ones",
         ),
         ("ct-w4a16", set_quantization(kv_cache_scheme={"num_bits": 8}), "KV cache stays in float"),
     ],
@@ -305,8 +404,7 @@ def drop_input_settings(config):
 @pytest.mark.parametrize(
     ("name", "edit"),
     [
-        ("ct-fp8-channel", edit_config(drop_input_settings)),
-        ("ct-sparse-fp8", edit_config(drop_input_settings)),
+        ("ct-fp8-block", edit_group("input_activations", group_size=64)),
         ("ct-w8a8", edit_group("input_activations", symmetric=False)),
         ("ct-w8a8", edit_group("input_activations", strategy="group", group_size=32)),
     ],
@@ -314,9 +412,17 @@ def drop_input_settings(config):
 def test_inputs_are_never_rounded_more_coarsely_than_the_config_says(name, edit, copy_of):
     folder = copy_of(name)
     edit(folder)
-    with pytest.warns(UserWarning, match="are dequantized|run with 16-bit ones"):
+    with pytest.warns(UserWarning, match="run with 16-bit ones"):
         model = sprat.load(folder, dtype=torch.float32)
-    assert not any(layer._spec.scheme.input_element for layer in layers_of(model).values())
+    assert all(layer._spec.scheme.format.endswith("a16") for layer in layers_of(model).values())
+    assert error_of(model, name) < BF16_ERROR
+
+
+@pytest.mark.parametrize("name", ["ct-fp8-channel", "ct-fp8-block", "ct-sparse-fp8"])
+def test_fp8_weights_keep_their_16_bit_inputs(name, copy_of):
+    edit_config(drop_input_settings)(folder := copy_of(name))
+    model = sprat.load(folder, dtype=torch.float32)
+    assert {layer._spec.scheme.format for layer in layers_of(model).values()} == {"fp8a16"}
     assert error_of(model, name) < BF16_ERROR
 
 

@@ -17,6 +17,13 @@ def words(fields, bits, places=None):
     return (padded.unflatten(-1, (-1, count)) << shifts).sum(-1).int()
 
 
+def running_words(fields, bits):
+    """The same, but a field may run from one word into the next."""
+    if 32 % bits == 0:
+        return words(fields, bits)
+    return words((fields[..., None] >> torch.arange(bits) & 1).flatten(-2), 1)
+
+
 class Weight:
     def __init__(self, n, k, bits=4, group_size=64, shuffled=False):
         self.n, self.k, self.bits, self.group_size = n, k, bits, group_size
@@ -32,8 +39,8 @@ class Weight:
 
     def gptq(self, version, **more):
         tensors = {
-            "qweight": words(self.codes, self.bits).T,
-            "qzeros": words(self.zeros.T - (2 - version), self.bits),
+            "qweight": running_words(self.codes, self.bits).T,
+            "qzeros": running_words(self.zeros.T - (2 - version), self.bits),
             "scales": self.scales.T,
             "g_idx": self.groups.int(),
         }
@@ -53,7 +60,7 @@ class Weight:
         }
         return "awq", tensors, {"group_size": self.group_size}
 
-    def compressed(self, packed_zeros=True):
+    def compressed(self, packed_zeros=True, words=running_words):
         signed = (self.zeros - (1 << self.bits - 1)).char()
         tensors = {
             "weight_packed": words(self.codes, self.bits),

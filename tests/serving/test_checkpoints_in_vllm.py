@@ -58,13 +58,21 @@ def test_other_tools_checkpoints_give_their_writers_logits(name):
 
 @pytest.mark.parametrize(
     "spelling",
-    ["AutoGPTQ's files", "AutoAWQ's first keys", "compression_config", "tensors of old writers"],
+    [
+        "AutoGPTQ's files",
+        "AutoAWQ's first keys",
+        "compression_config",
+        "tensors of old writers",
+        "DeepSeek's FP8",
+        "Mistral's FP8",
+        "hf_quant_config.json alone",
+    ],
 )
 def test_older_files_load_alike(spelling, tmp_path):
     name, edit = SPELLINGS[spelling]
     edit(shutil.copytree(FIXTURES / name, tmp_path, dirs_exist_ok=True))
     with engine(tmp_path, quantization="sprat") as llm:
-        assert error_of(llm, name) < BF16_ERROR
+        assert error_of(llm, name) < INPUT_ERRORS.get(min(FORMATS[name]), BF16_ERROR)
 
 
 def test_sprats_own_needs_no_flag_and_holds_each_weight_once(tmp_path):
@@ -135,9 +143,8 @@ def test_a_quantized_embedding_is_dequantized(tmp_path):
 def test_fp8_weights_keep_their_16_bit_inputs(tmp_path):
     shutil.copytree(FIXTURES / "ct-fp8-channel", tmp_path, dirs_exist_ok=True)
     edit_config(drop_input_settings)(tmp_path)
-    with sprats_log() as lines, engine(tmp_path, quantization="sprat") as llm:
+    with engine(tmp_path, quantization="sprat") as llm:
         assert error_of(llm, "ct-fp8-channel") < BF16_ERROR
-    assert sum("to vLLM's" in line or "dequantizes" in line for line in lines) == 1
 
 
 def without(name):
@@ -155,7 +162,7 @@ REFUSALS = {
     "lacks tensor model.norm.weight": ("awq", without("model.norm")),
     "lacks tensor model.embed_tokens.weight": ("awq", without("embed_tokens")),
     "holds NaN": ("awq", fill("scales", torch.nan)),
-    "sprat cannot run .*_proj: .*bits '3'": ("gptq-signed", set_quantization(bits=3)),
+    "sprat cannot run .*_proj: .*bits '5'": ("gptq-signed", set_quantization(bits=5)),
     "has a bias": ("awq", edit_tensors(lambda t: t.update({f"{DOWN}.bias": torch.ones(64)}))),
 }
 
@@ -171,7 +178,18 @@ def test_offloading_is_refused():
     assert_refused("cannot be offloaded", FIXTURES / "awq", cpu_offload_gb=1)
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq-signed", "ct-w8a8", "ct-nvfp4a16", "ct-sparse-fp8"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "awq",
+        "gptq-signed",
+        "ct-w8a8",
+        "ct-nvfp4a16",
+        "ct-sparse-fp8",
+        "ct-fp8-block",
+        "modelopt-nvfp4",
+    ],
+)
 def test_dummy_weights_have_the_checkpoints_format(name):
     with engine(FIXTURES / name, quantization="sprat", load_format="dummy") as llm:
         ours, real = (

@@ -7,7 +7,7 @@ import torch
 
 import sprat
 from sprat.formats import narrow
-from sprat.formats.blocks import quantize_to_mx
+from sprat.formats.by_block import quantize_to_mx
 from sprat.formats.elements import Element
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import CHANNEL_SCALES, CODES, SCALES, WeightSpec

@@ -1,5 +1,7 @@
 """Whatever is done to a QuantizedWeight, its values follow as a float tensor's would."""
 
+import copy
+import itertools
 import random
 
 import pytest
@@ -28,6 +30,7 @@ def assert_holds(weight, values):
 @pytest.mark.parametrize("experts", [(), (3,)], ids=["dense", "experts"])
 def test_runs_and_joins_hold_exactly_the_weights_of_the_whole(scheme, experts):
     rng, step = random.Random(0), 32 if scheme.group_size else 4
+    step = 128 if scheme.format == "fp8-block" else step
     whole = weight_of(scheme, *experts, 7, 9 * step)
     values = whole.dequantize()
     for _ in range(6):
@@ -53,6 +56,34 @@ def test_an_input_order_follows_outputs_and_experts():
         parts[0].narrow(1, 0, 32)
 
 
+def with_input_scale(weight, scale):
+    tensors = weight.tensors | {"weight_input_scale": torch.tensor([scale])}
+    return QuantizedWeight.from_tensors(tensors, weight.shape, weight.format, **weight.options)
+
+
+def test_an_input_scale_outlives_cuts_casts_and_copies():
+    weight, x = with_input_scale(weight_of("w8a8", 6, 64), 0.0123), 3 * torch.randn(5, 64)
+    joined = QuantizedWeight.cat([weight.narrow(0, 0, 2), weight.narrow(0, 2, 4)])
+    quantized = (x / 0.0123).round().clamp(-128, 127) * 0.0123
+    layer = copy.deepcopy(sprat.Linear(joined).half()).float()
+    torch.testing.assert_close(layer(x), quantized @ weight.dequantize().T)
+    other = sprat.Linear(weight_of("w8a8", 6, 64))
+    other.load_state_dict(layer.state_dict())
+    with sprat.use_backend("reference"):
+        assert torch.equal(other(x), layer(x))
+    half = sprat.Linear(weight.narrow(1, 32, 32))
+    torch.testing.assert_close(half(x[:, 32:]), quantized[:, 32:] @ half.dequantize(x.dtype).T)
+
+
+def test_blocks_of_128_rows_share_their_scales():
+    weight = torch.randn(2, 300, 200)
+    scales = QuantizedWeight.from_float(weight, "fp8-block").tensors["weight_scale"]
+    for expert, first, group in itertools.product(range(2), (0, 128, 256), range(2)):
+        rows = slice(first, first + 128)
+        largest = weight[expert, rows, 128 * group : 128 * group + 128].abs().max()
+        assert (scales[expert, rows, group] == largest / 448).all()
+
+
 def test_dequantizing_in_slabs_changes_nothing(format, monkeypatch):
     weight = weight_of(format, 11, 64)
     whole = weight.dequantize()
@@ -74,6 +105,12 @@ def from_changed(**changes):
 
 REFUSALS = {
     "differ in format": lambda: QuantizedWeight.cat([weight_of(f, 8, 64) for f in ("fp8", "w8a8")]),
+    "differ in their input scale": lambda: QuantizedWeight.cat(
+        [with_input_scale(weight_of("fp8", 8, 64), scale) for scale in (1.0, 2.0)]
+    ),
+    "experts scale each token": lambda: with_input_scale(weight_of("fp8", 2, 8, 64), 1.0),
+    "weight_input_scale was given": lambda: with_input_scale(weight_of("w4a16", 8, 64), 1.0),
+    "groups of 64 do not fit fp8-block": lambda: weight_of("fp8-block", 8, 128).narrow(1, 0, 64),
     "number of inputs": lambda: QuantizedWeight.cat([weight_of("fp8", 8, k) for k in (32, 64)]),
     "all be of one shape": lambda: QuantizedWeight.stack([weight_of("fp8", n, 8) for n in (1, 2)]),
     "one or more": lambda: QuantizedWeight.cat([]),

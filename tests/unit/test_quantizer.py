@@ -72,6 +72,8 @@ def test_no_weight_is_off_by_more_than_its_formats_step(scheme):
     if scheme.element.is_integral:
         # The side opposite the largest weight is a step short, and the search may clip a little.
         allowed = 1.5 * largest / 2 ** (scheme.element.bits - 1)
+    elif scheme.element.has_value_table:
+        allowed = largest / 6 * 1.001  # Half of the widest step, which is FP4's.
     elif scheme.block_scale:
         # Saturation takes up to a quarter off a block's largest value. Rounding takes no more.
         blocks = grouped(weight, WeightSpec.of(scheme, 16, 300)).abs()

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kMostThreads) quantize_token(const SpratActiva
   for (int first = start; first < k; first += stride) {
     largest = largest_pair(load_piece<Aligned>(x, first, k), largest);
   }
-  const TokenScale token(largest_in_cta(larger_of_pair(largest, job.x_element)), job.code_element);
+  const TokenScale token(largest_in_cta(larger_of_pair(largest, job.x_element)), job.code_element,
+                         job.fixed_scale);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;
 
 #pragma unroll 2

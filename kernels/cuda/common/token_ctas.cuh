@@ -35,9 +35,11 @@ SPRAT_DEVICE uint32_t largest_in_cta(uint32_t value, int token = 0) {
 
 // Two codes, in the low bytes.
 SPRAT_DEVICE uint32_t encode_pair(float2 values, const TokenScale& token, int element) {
+  if (is_integer(element)) {
+    return __byte_perm(float_to_int8(token.scaled(values.x, element)),
+                       float_to_int8(token.scaled(values.y, element)), 0x40);
+  }
   const float2 scaled{values.x * token.inverse, values.y * token.inverse};
-  if (is_integer(element))
-    return __byte_perm(float_to_int8(scaled.x), float_to_int8(scaled.y), 0x40);
   if (element == SPRAT_E4M3) return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
   return __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E5M2);
 }

@@ -11,7 +11,12 @@ import torch
 from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, weight_files
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY
 
-SETTINGS_FILES = ("quant_config.json", "quantization_config.json", "quantize_config.json")
+SETTINGS_FILES = (
+    "quant_config.json",
+    "quantization_config.json",
+    "quantize_config.json",
+    "hf_quant_config.json",
+)
 # Mapped pages count as memory until their file is closed. Before 0.8, safetensors can only map.
 _PREAD: Any = {} if re.match(r"0\.[5-7]\.", safetensors.__version__) else {"backend": "pread"}
 

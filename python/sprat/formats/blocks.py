@@ -1,14 +1,13 @@
 """Narrow floats in small blocks that each have a one-byte scale: OCP MX, and NVFP4."""
 
 import math
-from dataclasses import replace
 from typing import Self
 
 import torch
 
 from sprat.formats import narrow
 from sprat.formats.elements import Element
-from sprat.formats.grid import Grid, divide, grouped, ungrouped
+from sprat.formats.grid import Grid, divide
 from sprat.formats.spec import CHANNEL_SCALES, SCALES, WeightSpec
 
 
@@ -48,12 +47,3 @@ class NvGrid(Grid):
 
     def _block_scales(self) -> torch.Tensor:
         return narrow.decode(self.scales[SCALES], Element.E4M3)
-
-
-def quantize_to_mx(x: torch.Tensor, spec: WeightSpec) -> torch.Tensor:
-    """The fp32 values that an MX layer multiplies by. A block that is not finite is all NaN."""
-    element = spec.scheme.variants[0].activation.element
-    spec = replace(spec, scheme=replace(spec.scheme, element=element))
-    blocks = grouped(x.float(), spec)
-    grid = MxGrid.fit(blocks, spec, blocks.new_empty(()))
-    return ungrouped(grid.decode(grid.encode(blocks)), spec)

@@ -3,23 +3,32 @@
 import torch
 
 from sprat.formats import sparsity
+from sprat.formats.checks import SMALLEST_SCALE
 from sprat.formats.elements import TOKEN_DTYPES, Element
 from sprat.formats.spec import CHANNEL_SCALES, CODES, POSITIONS, WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
 
-def quantize_activations(x: torch.Tensor, element: Element) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_activations(
+    x: torch.Tensor, element: Element, fixed_scale: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The values and their [..., 1] fp32 scales. Every back end gives these very bits."""
+    values, scales = scaled_tokens(x, element.largest, fixed_scale)
+    values = values.clamp(-element.largest - element.is_integral, element.largest)
+    values = values.round() if element.is_integral else values
+    return values.to(TOKEN_DTYPES[element]).contiguous(), scales
+
+
+def scaled_tokens(
+    x: torch.Tensor, top: float, fixed_scale: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Unless it is fixed, a token's scale takes its largest magnitude to `top`."""
     x = x.float()
     largest = x.abs().amax(-1, keepdim=True)
     # By a tensor: on a GPU, torch would multiply by a number's reciprocal.
-    scales = (largest / torch.full_like(largest, element.largest)).clamp(min=2.0**-126)
-    finite = largest.isfinite()
-    values = (x * scales.reciprocal()).where(finite, 0)
-    values = values.round() if element.is_integral else values
-    return values.to(TOKEN_DTYPES[element]).contiguous(), scales.where(
-        finite, torch.nan
-    ).contiguous()
+    scales = (largest / torch.full_like(largest, top)).clamp(min=SMALLEST_SCALE)
+    scales, finite = scales if fixed_scale is None else fixed_scale, largest.isfinite()
+    return (x * scales.reciprocal()).where(finite, 0), scales.where(finite, torch.nan).contiguous()
 
 
 def sparsify_activations(

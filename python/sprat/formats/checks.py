@@ -14,6 +14,7 @@ from sprat.formats.spec import (
     CHANNEL_SCALES,
     CODES,
     INPUT_ORDER,
+    INPUT_SCALE,
     POSITIONS,
     SCALES,
     ZEROS,
@@ -23,6 +24,7 @@ from sprat.formats.spec import (
 
 # Far above any real weight. It lets kernels move a power of two between scales and sums.
 SCALE_LIMIT = 2.0**26
+SMALLEST_SCALE = 2.0**-126  # Of activations, which are multiplied by its reciprocal.
 
 
 def largest_size(values: torch.Tensor) -> torch.Tensor:
@@ -59,8 +61,12 @@ def check_parts(
 ) -> None:
     """Names, types and shapes. `experts` is the leading axis, if there is one."""
     parts = spec.parts()
-    if INPUT_ORDER in tensors and spec.scheme.has_float_groups:
+    if INPUT_ORDER in tensors and spec.scheme.has_half_scales:
         parts[INPUT_ORDER] = Part((spec.in_features,), torch.int32)
+    if INPUT_SCALE in tensors and spec.scheme.has_token_scales:
+        if experts:
+            raise ValueError(f"{INPUT_SCALE} was given, but experts scale each token by itself")
+        parts[INPUT_SCALE] = Part((1,), torch.float32)
     if absent := [name for name in parts if name not in tensors]:
         raise ValueError(f"{', '.join(absent)} must be given for {spec.scheme}")
     for name, tensor in tensors.items():
@@ -82,7 +88,7 @@ def check_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> None:
     if bits == 16:
         codes = unpack_bits(tensors[CODES].flatten(1), bits, spec.row_codes)
         _check_magnitudes(codes.view(FLOAT_DTYPES[scheme.element]), CODES)
-    if scheme.has_float_groups:
+    if scheme.group_scale in FLOAT_DTYPES:
         _check_magnitudes(tensors[SCALES], SCALES)
     if scheme.has_channel_scales:
         _check_magnitudes(tensors[CHANNEL_SCALES], CHANNEL_SCALES)
@@ -101,6 +107,10 @@ def check_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> None:
         _check_magnitudes(top.float(), CODES)
     if INPUT_ORDER in tensors and tensors[INPUT_ORDER].sort().values.tolist() != [*range(k)]:
         raise ValueError(f"{INPUT_ORDER} must hold each of 0 to {k - 1} once")
+    if INPUT_SCALE in tensors and not SMALLEST_SCALE <= float(tensors[INPUT_SCALE]) < SCALE_LIMIT:
+        raise ValueError(
+            f"{INPUT_SCALE} must be in [2^-126, 2^26); got {float(tensors[INPUT_SCALE]):.3g}"
+        )
 
 
 def _check_magnitudes(values: torch.Tensor, name: str) -> None:

@@ -10,7 +10,7 @@ from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.blocks import MxGrid, NvGrid
 from sprat.formats.checks import largest_size
 from sprat.formats.elements import Element
-from sprat.formats.floats import HalfGrid, NarrowFloatGrid
+from sprat.formats.floats import FloatGroupsGrid, HalfGrid, NarrowFloatGrid
 from sprat.formats.grid import Grid, grouped, ungrouped
 from sprat.formats.integer import IntegerGrid
 from sprat.formats.spec import CODES, POSITIONS, WeightSpec
@@ -25,7 +25,9 @@ def nearest_codes(weight: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Ten
     if weight.is_meta:
         return tensors
     largest = largest_size(weight)
-    slab = max(1, _SLAB_WEIGHTS // spec.in_features)
+    slab = spec.scheme.group_rows * max(
+        1, _SLAB_WEIGHTS // spec.in_features // spec.scheme.group_rows
+    )
     for first in range(0, spec.out_features, slab):
         rows, kept = weight[first : first + slab].detach().float(), None
         if spec.scheme.is_sparse:
@@ -57,7 +59,7 @@ def store_rows(
 
 
 def unscaled_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """The [N, K] weight before its channel scales and input order, in fp32, which is exact."""
+    """The [N, K] weight before its channel scales and input order, in fp32."""
     scales = {name: tensors[name] for name in spec.parts()}
     codes = unpack_bits(scales.pop(CODES).flatten(1), spec.scheme.element.bits, spec.row_codes)
     positions = scales.pop(POSITIONS, None)
@@ -75,6 +77,8 @@ def _grid_type(spec: WeightSpec) -> type[Grid]:
     element, block_scale = spec.scheme.element, spec.scheme.block_scale
     if block_scale:
         return MxGrid if block_scale == Element.E8M0 else NvGrid
+    if spec.scheme.group_scale == Element.FP32:
+        return FloatGroupsGrid
     return (
         IntegerGrid if element.is_integral else HalfGrid if element.bits == 16 else NarrowFloatGrid
     )

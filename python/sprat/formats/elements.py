@@ -22,6 +22,10 @@ class Element(IntEnum):
     E3M1 = 11
     E2M1 = 12
     E8M0 = 13  # Only for scales.
+    INT3 = 14
+    INT2 = 15
+    NF4 = 16
+    FP4 = 17  # bitsandbytes' own, which is not E2M1.
 
     @property
     def label(self) -> str:
@@ -33,13 +37,21 @@ class Element(IntEnum):
         return self in _INTEGER_BITS
 
     @property
+    def has_value_table(self) -> bool:
+        return self in (Element.NF4, Element.FP4)
+
+    @property
     def bits(self) -> int:
+        if self.has_value_table:
+            return 4
         return _INTEGER_BITS[self] if self.is_integral else 1 + sum(FLOAT_FIELDS[self])
 
     @property
     def largest(self) -> float:
         if self.is_integral:
             return float((1 << self.bits - 1) - 1)
+        if self.has_value_table:
+            return 1.0
         if self in FP8:  # FP8 gives its top codes to NaN and infinity.
             return torch.finfo(TOKEN_DTYPES[self]).max
         exponent, mantissa = FLOAT_FIELDS[self]
@@ -47,7 +59,7 @@ class Element(IntEnum):
 
 
 FP8 = (Element.E4M3, Element.E5M2)
-_INTEGER_BITS = {Element.INT4: 4, Element.INT8: 8}
+_INTEGER_BITS = {Element.INT2: 2, Element.INT3: 3, Element.INT4: 4, Element.INT8: 8}
 # Bits of exponent and of mantissa.
 FLOAT_FIELDS = {
     Element.FP16: (5, 10),

@@ -10,6 +10,15 @@ from sprat.formats.spec import CHANNEL_SCALES, SCALES, ZEROS, WeightSpec
 
 # The scales tried for a group, as multiples of the one that just spans it.
 _STRETCHES = (1.0, 1.02, 0.98, 0.96, 0.94)
+_STRETCHES_UNDER_4_BITS = (
+    1.0,
+    0.95,
+    0.9,
+    0.85,
+    0.8,
+    0.75,
+    0.7,
+)  # So few steps repay more clipping.
 # A two-level group's scale is a whole number of eighths of its channel's, up to 127.
 _EIGHTHS, _MOST_EIGHTHS = 8, 127
 
@@ -34,7 +43,11 @@ class IntegerGrid(Grid):
         steps = self.scales[SCALES if SCALES in self.scales else CHANNEL_SCALES]
         if self.spec.scheme.is_two_level:
             steps = steps * (self.scales[CHANNEL_SCALES] / _EIGHTHS)
-        return _codes(divide(groups, steps), self._zeros(), self.spec).to(torch.uint8)
+        counts = divide(groups, steps)
+        if self.spec.scale_dtype == torch.float16:  # The nearest level may lie past its range.
+            most = (torch.finfo(torch.float16).max / steps.abs()).floor()
+            counts = counts.clamp(-most, most)
+        return _codes(counts, self._zeros(), self.spec).to(torch.uint8)
 
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         weights = codes.float().sub_(self._zeros())
@@ -57,7 +70,7 @@ def _best_grids(
     """
     spanning, centre = _span(groups, spec)
     grids, errors = [], []
-    for stretch in _STRETCHES:
+    for stretch in _STRETCHES if spec.scheme.element.bits >= 4 else _STRETCHES_UNDER_4_BITS:
         # Codes are chosen against the scale that will be kept, not the ideal one.
         scales = as_kept(spanning * stretch)
         zeros = _zeros(divide(centre, scales), spec)

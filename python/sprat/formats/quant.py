@@ -6,7 +6,7 @@ from sprat.formats.elements import Element
 
 
 class Scale(NamedTuple):
-    """One for every `group_rows` x `group_k` values."""
+    """One for every `group_rows` x `group_k` values. Each row holds a copy of its own."""
 
     element: Element = Element.NONE
     group_rows: int = 1

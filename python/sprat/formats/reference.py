@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS
-from sprat.formats.blocks import quantize_to_mx
+from sprat.formats.by_block import quantize_to_fp8_blocks, quantize_to_mx, quantize_to_nvfp4
 from sprat.formats.by_token import quantize_activations
 from sprat.formats.codes import unscaled_values
+from sprat.formats.elements import TOKEN_DTYPES, Element
 from sprat.formats.experts import ExpertWeights
-from sprat.formats.spec import CHANNEL_SCALES, INPUT_ORDER
+from sprat.formats.grid import grouped
+from sprat.formats.spec import CHANNEL_SCALES, CODES, INPUT_ORDER, INPUT_SCALE, SCALES
 from sprat.formats.weight import QuantizedWeight
 
 # fp32 adds this many products of int8s exactly.
@@ -26,14 +28,20 @@ def reference_linear(
     token_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The layer's output in fp32. With `token_scales`, x has been quantized already."""
-    quantized_to = weight.spec.scheme.input_element
+    spec, fixed_scale = weight.spec, weight.tensors.get(INPUT_SCALE)
+    quantized_to, block_scale = spec.scheme.input_element, spec.scheme.input_block_scale
     if quantized_to and token_scales is None:
-        x, token_scales = quantize_activations(x, quantized_to)
-    if weight.spec.scheme.has_mx_inputs:
-        x = quantize_to_mx(x, weight.spec)
+        x, token_scales = quantize_activations(x, quantized_to, fixed_scale)
+    elif block_scale == Element.E8M0:
+        x = quantize_to_mx(x, spec)
+    elif block_scale == Element.E4M3:
+        x, token_scales = quantize_to_nvfp4(x, spec, fixed_scale)
     with torch.autocast(x.device.type, enabled=False):
-        multiply = _integer_sums if quantized_to.is_integral else F.linear
-        y = multiply(x.float(), unscaled_values(weight.spec, weight.tensors))
+        if block_scale == Element.FP32:
+            y = _block_sums(x, weight)
+        else:
+            multiply = _integer_sums if quantized_to.is_integral else F.linear
+            y = multiply(x.float(), unscaled_values(spec, weight.tensors))
     if token_scales is not None:
         y *= token_scales
     if CHANNEL_SCALES in weight.tensors:
@@ -71,6 +79,17 @@ def slots_of_experts(
     for expert in ids.unique().tolist():
         if 0 <= expert < experts:
             yield expert, torch.where(ids == expert)
+
+
+def _block_sums(x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
+    """For FP8 in blocks. Each block's sum is scaled, as a kernel's is."""
+    spec, (values, scales) = weight.spec, quantize_to_fp8_blocks(x, weight.spec)
+    codes = grouped(weight.tensors[CODES].flatten(1), spec).view(TOKEN_DTYPES[spec.scheme.element])
+    total = x.new_zeros((*x.shape[:-1], spec.out_features), dtype=torch.float32)
+    for block, weight_scales in enumerate(weight.tensors[SCALES].T):
+        sums = F.linear(values[..., block, :].float(), codes[:, block].float())
+        total += sums * scales[..., block, :] * weight_scales
+    return total
 
 
 def _integer_sums(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

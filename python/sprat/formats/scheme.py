@@ -19,7 +19,7 @@ class UnsupportedError(ValueError):
 class Scheme:
     format: str
     element: Element
-    input_element: Element  # If activations are quantized with a scale a token.
+    input_element: Element  # If activations are quantized, and their only scale is their token's.
     group_size: int | None
     zero_point: bool
 
@@ -54,8 +54,8 @@ class Scheme:
         if zero_point not in zero_points:
             raise ValueError(f"{format} has no zero points")
         if input_element is not None and Element.NONE in inputs:
-            is_mx = Scheme.every(format)[0].has_mx_inputs
-            how = "rounds inputs as it does weights" if is_mx else "does not round its inputs"
+            by_block = Scheme.every(format)[0].input_block_scale
+            how = "rounds inputs as it does weights" if by_block else "does not round its inputs"
             raise ValueError(f"{format} {how}, so it takes no input_element")
         return Scheme(
             format,
@@ -110,16 +110,24 @@ class Scheme:
         return self.group_scale if is_block else Element.NONE
 
     @property
-    def has_mx_inputs(self) -> bool:
-        return self.variants[0].activation.group_scale.element == Element.E8M0
+    def group_rows(self) -> int:
+        """How many channels the quantizer gives the same scales."""
+        return self.variants[0].weight.group_scale.group_rows
+
+    @property
+    def input_block_scale(self) -> Element:
+        return self.variants[0].activation.group_scale.element
+
+    @property
+    def has_token_scales(self) -> bool:
+        return bool(self.variants[0].activation.row_scale.element)
 
     @property
     def has_channel_scales(self) -> bool:
         return bool(self.variants[0].weight.row_scale.element)
 
     @property
-    def has_float_groups(self) -> bool:
-        """Whether groups have 16-bit scales."""
+    def has_half_scales(self) -> bool:
         return self.group_scale in (Element.FP16, Element.BF16)
 
     @property
@@ -133,7 +141,7 @@ def _variants_by_scheme() -> dict[Scheme, list[Variant]]:
     for name, variants in FORMATS.items():
         for variant in variants:
             weight, activation, _ = variant
-            by_token = activation.element if activation.row_scale.element else Element.NONE
+            by_token = Element.NONE if activation.group_scale.element else activation.element
             size = weight.group_scale.group_k or None
             scheme = Scheme(name, weight.element, by_token, size, weight.zero_point)
             found.setdefault(scheme, []).append(variant)

@@ -17,8 +17,9 @@ from sprat.formats.scheme import VARIANTS, Scheme
 # sprat stops at their shape, where it would only warn of an unknown name.
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
 CHANNEL_SCALES, POSITIONS = "weight_channel_scale", "weight_positions"
-INPUT_ORDER = "weight_input_order"
-KEYS = (CODES, SCALES, ZEROS, CHANNEL_SCALES, POSITIONS, INPUT_ORDER)
+# These two are optional, and are of the layer's input. No back end packs them.
+INPUT_KEYS = INPUT_ORDER, INPUT_SCALE = "weight_input_order", "weight_input_scale"
+KEYS = (CODES, SCALES, ZEROS, CHANNEL_SCALES, POSITIONS, *INPUT_KEYS)
 ELEMENT = "weight_element"  # In state dicts alone. A checkpoint names its formats elsewhere.
 
 # Any fewer products of int8s have a sum that fits 32 bits.

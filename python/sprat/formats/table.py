@@ -25,13 +25,14 @@ def _quants(choices: dict[str, str]) -> list[Quant]:
     def elements(key: str) -> list[Element]:
         return [Element[word.upper()] for word in choices.get(key, "none").split()]
 
-    def numbers(key: str) -> list[int]:
-        return [*map(int, choices.get(key, "0").split())]
+    def numbers(key: str, default: str = "0") -> list[int]:
+        return [*map(int, choices.get(key, default).split())]
 
     return [
-        Quant(element, bool(zero_point), bool(sparse), Scale(group, 1, group_k), Scale(row))
+        Quant(element, bool(zero_point), bool(sparse), Scale(group, rows, group_k), Scale(row))
         for element in elements("element")
         for group_k in numbers("group_k")
+        for rows in numbers("group_rows", "1")
         for zero_point in numbers("zero_point")
         for sparse in numbers("sparse")
         for group in elements("group_scale")

@@ -13,7 +13,15 @@ from sprat.formats.codes import nearest_codes, unscaled_values
 from sprat.formats.elements import Element
 from sprat.formats.scheme import Scheme
 from sprat.formats.slicing import input_run, input_run_spec
-from sprat.formats.spec import CHANNEL_SCALES, CODES, INPUT_ORDER, SCALES, WeightSpec
+from sprat.formats.spec import (
+    CHANNEL_SCALES,
+    CODES,
+    INPUT_KEYS,
+    INPUT_ORDER,
+    INPUT_SCALE,
+    SCALES,
+    WeightSpec,
+)
 
 # So that the fp32 temporaries stay small, and a GPU is still kept busy.
 _SLAB_WEIGHTS = 1 << 25
@@ -68,9 +76,11 @@ class QuantizedWeight:
     def cat(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         """Joins their outputs, as for q, k and v."""
         first = _first_of_alike(weights, "concatenated")
-        order, tensors = first.tensors.get(INPUT_ORDER), dict(first.tensors)
-        if order is not None and not all(order.equal(w.tensors[INPUT_ORDER]) for w in weights):
-            raise ValueError("weights cannot be concatenated that differ in their input order")
+        tensors = dict(first.tensors)
+        for name in tensors.keys() & INPUT_KEYS:
+            if not all(tensors[name].equal(w.tensors[name]) for w in weights):
+                trait = name.removeprefix("weight_").replace("_", " ")
+                raise ValueError(f"weights cannot be concatenated that differ in their {trait}")
         for name in first.spec.parts():
             tensors[name] = torch.cat([w.tensors[name] for w in weights], len(first.shape) - 2)
         spec = replace(first.spec, out_features=sum(w.spec.out_features for w in weights))
@@ -83,6 +93,8 @@ class QuantizedWeight:
         if first.experts or any(w.shape != first.shape for w in weights):
             shapes = sorted({w.shape for w in weights})
             raise ValueError(f"experts must all be of one shape [N, K]; got {shapes}")
+        if INPUT_SCALE in first.tensors:
+            raise ValueError(f"experts scale each token by itself, so they take no {INPUT_SCALE}")
         tensors = {name: torch.stack([w.tensors[name] for w in weights]) for name in first.tensors}
         return QuantizedWeight(first.spec, tensors, len(weights))
 
@@ -170,7 +182,7 @@ def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> QuantizedWeight:
     """For a weight, or a stack of them, that has been checked already."""
     if weight.dim() == 2:
         return QuantizedWeight(spec, nearest_codes(weight, spec))
-    if spec.scheme.block_scale == Element.E4M3:  # Each has a scale for the whole of it.
+    if spec.scheme.block_scale == Element.E4M3 or spec.scheme.group_rows > 1:  # Scales span rows.
         return QuantizedWeight.stack([quantize_weight(expert, spec) for expert in weight])
     rows = weight.flatten(0, 1)
     tensors = nearest_codes(rows, replace(spec, out_features=len(rows)))
@@ -187,6 +199,7 @@ def _first_of_alike(weights: Sequence[QuantizedWeight], verb: str) -> QuantizedW
         "number of inputs": [w.spec.in_features for w in weights],
         "number of experts": [w.experts for w in weights],
         "having an input order": [INPUT_ORDER in w.tensors for w in weights],
+        "having an input scale": [INPUT_SCALE in w.tensors for w in weights],
         "device": [w.device for w in weights],
     }
     for trait, values in traits.items():

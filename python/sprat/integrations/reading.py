@@ -10,7 +10,7 @@ from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from sprat.checkpoints.opening import Checkpoint, SavedTensor
-from sprat.checkpoints.schemes.base import FLOATS, SavedLayer
+from sprat.checkpoints.schemes.base import FLOATS, SavedLayer, split_key
 from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.checkpoints.schemes.methods import scheme_of
 from sprat.integrations.reading_experts import ExpertsSource
@@ -56,7 +56,8 @@ class Reading(WeightConverter):  # type: ignore[misc]
         model, listed = self._model, self._scheme.layers if self._scheme else None
         saved: dict[str, dict[str, SavedTensor]] = {name: {} for name in listed or ()}
         for key, tensor in self._checkpoint.tensors.items():
-            saved.setdefault(key.rpartition(".")[0], {})[key.rpartition(".")[2]] = tensor
+            name, part = split_key(key)
+            saved.setdefault(name, {})[part] = tensor
         stacks = {name for name, tensor in model.named_parameters() if tensor.dim() == 3}
         if listed is not None and saved.keys() <= self._modules.keys() | stacks:
             conversions = []  # sprat saved it in today's names and layouts.
@@ -174,7 +175,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
         results, caveats = {}, set(decoded.caveats)
         for name, rows in source.rows.items():
             layer, weight = self._modules[name], decoded.weight.select_outputs(rows).to(like.device)
-            if decoded.in_float or not is_replaceable(layer) or layer in self._written:
+            if not is_replaceable(layer) or layer in self._written:
                 caveats.add(f"some {kinds[0]} weights are dequantized, for want of a kernel")
                 values = weight.dequantize(like.dtype)
                 results[f"{name}.weight"] = values.T if is_transposed(layer) else values

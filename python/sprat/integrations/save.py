@@ -14,7 +14,7 @@ import torch
 from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, untagged
 from sprat.checkpoints.publishing import publishing
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY, is_manifest, manifest_of
-from sprat.formats.spec import ELEMENT, INPUT_ORDER
+from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_SCALE
 from sprat.nn import choice, shards, swap
 from sprat.nn.experts import Experts
 from sprat.nn.float_experts import FloatExperts
@@ -59,8 +59,12 @@ def write(model: Any, folder: Path, state_dict: Any = None, notes: Any = None, *
 
 def describe(model: Any) -> dict[str, Any]:
     """In the oldest version that can hold the model, so that the most releases open it."""
-    version = 3 if _modules_of(model, Experts) else 2 if _modules_of(model, ScaledActivation) else 1
-    layers = {name: layer._options() for name, layer in _modules_of(model, PackedLayer).items()}
+    packed = _modules_of(model, PackedLayer)
+    needs_3 = any(
+        layer._experts or INPUT_SCALE in layer._input_parts() for layer in packed.values()
+    )
+    version = 3 if needs_3 else 2 if _modules_of(model, ScaledActivation) else 1
+    layers = {name: layer._options() for name, layer in packed.items()}
     manifest, kind = manifest_of(layers, version), type(model)
     base: Any = next(base for base in kind.__mro__ if base.__module__.startswith("transformers."))
     is_alike = base is not kind and base.forward is kind.forward
@@ -115,7 +119,9 @@ def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
     for name, layer in layers.items():
         stack, parts = list(layer._shape[:-2]), layer._spec.parts()
         wanted |= {f"{name}.{key}": [*stack, *part.shape] for key, part in parts.items()}
-        wanted |= {key: has[key] for key in (f"{name}.bias", f"{name}.{INPUT_ORDER}") if key in has}
+        wanted |= {
+            key: has[key] for key in has.keys() & {f"{name}.{k}" for k in ("bias", *INPUT_KEYS)}
+        }
     for name in sorted(has.keys() | wanted.keys()):
         if (ours := has.get(name)) != (theirs := wanted.get(name)):
             raise ValueError(f"cannot save {name}: its shape is {ours}, but by the config {theirs}")

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from sprat.formats.activations import ACTIVATIONS, activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.scheme import GroupSize
-from sprat.formats.spec import INPUT_ORDER
+from sprat.formats.spec import INPUT_ORDER, INPUT_SCALE
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.float_layers import float_weight
 from sprat.nn.packed import PackedLayer
@@ -122,7 +122,8 @@ class Linear(PackedLayer):
         if order is not None and x.shape[-1:] == order.shape:  # The operator refuses other shapes.
             x = x.index_select(-1, order)
         backend = self._routes.get((forced, dtype or x.dtype))
-        rest = (self._fields, activation, token_scales, int(FLOAT_ELEMENTS[dtype]) if dtype else 0)
+        output = int(FLOAT_ELEMENTS[dtype]) if dtype else 0
+        rest = (self._fields, activation, token_scales, output, self._buffers[INPUT_SCALE])
         y: torch.Tensor
         # An export may run elsewhere. Compiled by torch 2.11, is_exporting() is always true.
         if backend is None or torch.compiler._is_exporting_flag:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
-from sprat.formats.spec import ELEMENT, INPUT_ORDER, KEYS, POSITIONS
+from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_ORDER, INPUT_SCALE, KEYS, POSITIONS
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.watched import WatchedTensor
 from sprat.runtime import operators
@@ -52,8 +52,7 @@ class PackedLayer(nn.Module):
     def quantized_weight(self) -> QuantizedWeight:
         """A copy of the weight, in its portable form."""
         weight = unpack(self._packed, self._spec, self._home, self._experts)
-        if (order := self._input_order) is not None:
-            weight.tensors[INPUT_ORDER] = order.clone()
+        weight.tensors.update({name: t.clone() for name, t in self._input_parts().items()})
         return weight
 
     def extra_repr(self) -> str:
@@ -66,6 +65,9 @@ class PackedLayer(nn.Module):
         """Only for checkpoints whose groups are not runs of inputs, as with GPTQ's `desc_act`."""
         return self._buffers[INPUT_ORDER]
 
+    def _input_parts(self) -> dict[str, torch.Tensor]:
+        return {name: t for name in INPUT_KEYS if (t := self._buffers[name]) is not None}
+
     def _options(self) -> dict[str, Any]:
         return self._spec.scheme.options()
 
@@ -74,17 +76,20 @@ class PackedLayer(nn.Module):
         raise RuntimeError(f"sprat: a write to the layer's state dict was refused: {causes}")
 
     def _hold(self, weight: QuantizedWeight) -> None:
-        spec, device, order = weight.spec, weight.device, weight.tensors.get(INPUT_ORDER)
+        spec, device = weight.spec, weight.device
         asked = GroupedSpec.of_stack(spec) if weight.experts else spec
         home = home_backend(asked, device)
         self.register_buffer("_packed", pack(weight, home), persistent=False)
-        self.register_buffer(INPUT_ORDER, order if order is None else order.clone())
+        for name in INPUT_KEYS:
+            self.register_buffer(
+                name, weight.tensors[name].clone() if name in weight.tensors else None
+            )
         self._spec, self._fields, self._home = spec, spec.fields(weight.experts or 1), home
         self._routes = direct_routes(asked, device, home)
 
     def _overwrite(self, weight: QuantizedWeight) -> None:
         """In place, as for a parameter: a captured CUDA graph holds the addresses."""
-        previous = {name: self._buffers[name] for name in ("_packed", INPUT_ORDER)}
+        previous = {name: self._buffers[name] for name in ("_packed", *INPUT_KEYS)}
         self._hold(weight.to(self._packed.device))
         for name, old in previous.items():
             if old is not None and (new := self._buffers[name]) is not None:
@@ -92,7 +97,7 @@ class PackedLayer(nn.Module):
                     self._buffers[name] = old.copy_(new)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Behind `.to()`, `.half()` and the rest. Casts never reach the packed bytes."""
+        """Behind `.to()`, `.half()` and the rest. Casts never reach the quantized weight."""
         packed = self._packed
         probe = fn(packed.new_empty(0, dtype=self._dtype))
         if probe.dtype not in FLOAT_ELEMENTS:
@@ -103,11 +108,12 @@ class PackedLayer(nn.Module):
             weight = _blank(weight, probe.device) if packed.is_meta else weight
             self._hold(weight.to(probe.device))
         self._dtype = probe.dtype
-        packed, self._buffers["_packed"] = self._packed, None
+        uncast = {name: self._buffers[name] for name in ("_packed", INPUT_SCALE)}
+        self._buffers.update(dict.fromkeys(uncast))
         try:
             super()._apply(fn, recurse)
         finally:
-            self._buffers["_packed"] = packed
+            self._buffers.update(uncast)
         return self
 
     def _save_to_state_dict(
@@ -172,8 +178,8 @@ class PackedLayer(nn.Module):
             else:
                 assign = local_metadata.get("assign_to_params_buffers", False)
                 (self._hold if assign else self._overwrite)(weight)
-            if self._input_order is not None:  # Done already, and so not missing.
-                rest[prefix + INPUT_ORDER] = self._input_order
+            # Done already, and so not missing.
+            rest |= {prefix + name: tensor for name, tensor in self._input_parts().items()}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -197,4 +203,6 @@ def _blank(like: QuantizedWeight, device: torch.device) -> QuantizedWeight:
         tensors[POSITIONS].fill_(0b0100_0100)
     if INPUT_ORDER in tensors:
         tensors[INPUT_ORDER] += torch.arange(like.shape[-1], dtype=torch.int32, device=device)
+    if INPUT_SCALE in tensors:
+        tensors[INPUT_SCALE].fill_(1)
     return QuantizedWeight(like.spec, tensors, like.experts)

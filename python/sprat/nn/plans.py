@@ -128,7 +128,7 @@ def _experts_refusal(layer: Experts, way: str, count: int) -> str:
         return f"there are {layer.num_experts} experts" if layer.num_experts < count else ""
     try:
         for index in range(count if count > 1 else 0):
-            input_run_spec(layer.down_proj._spec, *inner_run(layer.intermediate_size, index, count))
+            input_run_spec(layer.down_proj._spec, *inner_run(layer.down_proj._spec, index, count))
     except ValueError as error:
         return str(error)
     return ""

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from sprat.formats.experts import ExpertWeights
+from sprat.formats.spec import INPUT_KEYS
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.choice import is_transformers_model
 from sprat.nn.experts import Experts
@@ -58,7 +59,7 @@ def check_swappable(model: nn.Module, name: str) -> None:
 def attachments(layer: nn.Module) -> list[str]:
     """Whatever a layer has but its weight and bias, in words."""
     names = [*layer._parameters, *layer._buffers, *layer._modules]
-    own = ["weight", "bias", "_packed", "weight_input_order"]
+    own = ["weight", "bias", "_packed", *INPUT_KEYS]
     own += ["gate_up_proj", "up_proj", "down_proj"] * isinstance(layer, Experts)
     hooks = [kind.strip("_").replace("_", " ") for kind in _HOOKS if getattr(layer, kind)]
     return hooks + [name for name in names if name not in own]

@@ -39,7 +39,7 @@ class _Stack(NamedTuple):
         """One expert's output, and its float weight."""
         packed = packed_expert(self.packed, self.spec, self.home, self.experts, expert)
         bias = None if self.bias is None else self.bias[expert]
-        y = routed_linear(x, packed, bias, self.home, self.spec.fields(), 0, None, 0, forced)
+        y = routed_linear(x, packed, bias, self.home, self.spec.fields(), 0, None, 0, None, forced)
         return y, dequantize(packed, self.spec, self.home, x.dtype)
 
 

@@ -11,7 +11,7 @@ from sprat.runtime.operators import routed_dequantize, routed_linear
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
     """`inputs` are those of `routed_linear`."""
-    x, ctx.packed, bias, ctx.home, ctx.fields, ctx.activation, _, _, ctx.forced = inputs
+    x, ctx.packed, bias, ctx.home, ctx.fields, ctx.activation, _, _, *ctx.rest = inputs
     if ctx.activation:
         ctx.save_for_backward(x, bias)
 
@@ -19,14 +19,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
 def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     if activation := list(ACTIVATIONS)[ctx.activation]:
         x, bias = ctx.saved_tensors
-        settings = (ctx.home, ctx.fields, activation_number(None), None, 0, ctx.forced)
+        settings = (ctx.home, ctx.fields, activation_number(None), None, 0, *ctx.rest)
         grad = through_activation(activation, routed_linear(x, ctx.packed, bias, *settings), grad)
     for_x, _, for_bias = ctx.needs_input_grad[:3]
     return (
         grad @ routed_dequantize(ctx.packed, ctx.home, ctx.fields, grad.dtype) if for_x else None,
         None,
         grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
-        *[None] * 6,
+        *[None] * 7,
     )
 
 

@@ -15,7 +15,7 @@ from sprat.formats.by_token import quantize_activations
 from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, Element
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
-from sprat.formats.spec import WeightSpec
+from sprat.formats.spec import INPUT_SCALE, WeightSpec
 from sprat.runtime import native, shapes
 from sprat.runtime.backends import REFERENCE, load_backend
 from sprat.runtime.packing import dequantize, pack, unpack
@@ -35,6 +35,7 @@ def _routed_linear(
     activation: int,
     token_scales: torch.Tensor | None,
     output: int,
+    fixed_scale: torch.Tensor | None,
     forced: str,
 ) -> torch.Tensor:
     spec = WeightSpec.from_fields(fields)
@@ -46,11 +47,13 @@ def _routed_linear(
     require_home(home)
     if backend == REFERENCE:
         weight = unpack(packed, spec, home)
+        if fixed_scale is not None:
+            weight.tensors[INPUT_SCALE] = fixed_scale
         y = reference_linear(x, weight, bias, list(ACTIVATIONS)[activation], token_scales)
         return y.to(dtype).contiguous()
     if not same_layout(home, backend):
         packed = pack(unpack(packed, spec, home), backend)
-    settings = (fields, activation, token_scales, output)
+    settings = (fields, activation, token_scales, output, fixed_scale)
     result: torch.Tensor = native.call(torch.ops.sprat.linear, x, packed, bias, backend, *settings)
     return result
 
@@ -120,7 +123,7 @@ def define(name: str, schema: str, function: Callable[..., Any], output: Callabl
 routed_linear = define(
     "routed_linear",
     "(Tensor x, Tensor packed, Tensor? bias, str home, int[] spec, int activation, "
-    "Tensor? token_scales, int output, str forced) -> Tensor",
+    "Tensor? token_scales, int output, Tensor? fixed_scale, str forced) -> Tensor",
     _routed_linear,
     shapes.linear_output,
 )

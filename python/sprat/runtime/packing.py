@@ -18,7 +18,7 @@ def packed_bytes(spec: WeightSpec, backend: str) -> int:
 
 
 def pack(weight: QuantizedWeight, backend: str) -> torch.Tensor:
-    """All but its input order, which no kernel sees."""
+    """All but its input order and input scale."""
     parts = [weight.tensors[name].contiguous() for name in weight.spec.parts()]
     if backend == REFERENCE:
         return torch.cat([part.flatten().view(torch.uint8) for part in parts])

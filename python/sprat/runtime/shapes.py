@@ -23,6 +23,7 @@ def linear_output(
     activation: int,
     token_scales: torch.Tensor | None = None,
     output: int = 0,
+    fixed_scale: torch.Tensor | None = None,
     forced: str = "",
 ) -> torch.Tensor:
     check_devices(x, packed, bias, token_scales)  # One meta tensor is enough to bring a call here.

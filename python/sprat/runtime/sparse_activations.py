@@ -75,7 +75,7 @@ def _multiply(
             .to(dtype)
             .contiguous()
         )
-    settings = (spec.fields(), activation, weight_scales, int(FLOAT_ELEMENTS[dtype]), True)
+    settings = (spec.fields(), activation, weight_scales, int(FLOAT_ELEMENTS[dtype]), None, True)
     result: torch.Tensor = native.call(
         torch.ops.sprat.linear.default, weight, packed, bias, backend, *settings
     )

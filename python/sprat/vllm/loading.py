@@ -15,6 +15,7 @@ from sprat.checkpoints.schemes.base import CheckpointScheme, SavedLayer
 from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.checkpoints.schemes.manifest import METHOD, is_manifest, is_request
 from sprat.checkpoints.schemes.methods import scheme_of
+from sprat.checkpoints.schemes.settings import FLOAT_CACHE
 from sprat.nn.packed import PackedLayer
 from sprat.vllm import compat, dummy
 from sprat.vllm.config import SpratQuantizationConfig, log
@@ -121,13 +122,13 @@ class Loading:
                 return head
         return None
 
-    def _decode(self, source: Source, receiver: Receiver, shard_id: Any) -> tuple[Piece, bool]:
+    def _decode(self, source: Source, receiver: Receiver, shard_id: Any) -> Piece:
         layer, like = receiver.layer, receiver.weight
         if not source.name:
             weight = source.parts["weight"]
             if self._request and self._request.takes(layer, shard_id):
-                return Piece(self._request.quantize(weight.to(like.device, like.dtype))), False
-            return Piece(weight), False
+                return Piece(self._request.quantize(weight.to(like.device, like.dtype)))
+            return Piece(weight)
         assert self._scheme
         is_embedding = isinstance(layer, compat.VocabParallelEmbedding) and not receiver.is_head
         kinds = ("Embedding" if is_embedding else "Linear", "Module")
@@ -135,9 +136,9 @@ class Loading:
         saved = SavedLayer(source.parts, (source.outputs, receiver.inputs), names, kinds)
         decoded = self._scheme.decode(saved)
         for caveat in decoded.caveats:
-            if "KV cache" not in caveat and not decoded.in_float:
+            if caveat != FLOAT_CACHE:
                 log.warning_once("sprat: in this checkpoint, %s", caveat)
-        return Piece(decoded.weight, decoded.activation), decoded.in_float
+        return Piece(decoded.weight, decoded.activation)
 
     def _names_in_transformers(self, name: str) -> Iterator[str]:
         """Settings may name modules so, where the files have the older names that vLLM keeps."""
@@ -197,9 +198,7 @@ class Loading:
         log.info("sprat runs %d layers: %s", len(layers), ", ".join(kinds))
         # vLLM caches compiled graphs by its config, and they hold formats and back ends.
         if isinstance(extra := self._vllm_config.additional_config, dict):
-            traits = [
-                (layer._fields, layer._routes, layer._input_order is None) for layer in layers
-            ]
+            traits = [(layer._fields, layer._routes, [*layer._input_parts()]) for layer in layers]
             text = repr((extra.get("sprat_layers"), traits))
             extra["sprat_layers"] = hashlib.sha256(text.encode()).hexdigest()
 

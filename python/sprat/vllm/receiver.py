@@ -15,10 +15,8 @@ from sprat.vllm.method import SpratLinearMethod
 from sprat.vllm.shard import Piece, Shard, cut
 from sprat.vllm.sources import Markers, Source
 
-# From a source, the receiver that it came to, and the id of its place in a merged layer. It also
-# tells whether sprat's format would round inputs that the checkpoint does not.
-Decoder = Callable[[Source, "Receiver", Any], tuple[Piece, bool]]
-_NEEDS_FLOAT = "it has no format for FP8 weights with other inputs"
+# From a source, the receiver that it came to, and the id of its place in a merged layer.
+Decoder = Callable[[Source, "Receiver", Any], Piece]
 
 
 class Receiver:
@@ -33,7 +31,7 @@ class Receiver:
         self.is_done = False
         self._pieces: dict[int, Piece] = {}  # By their first outputs.
         self._arrivals: list[fallback.Arrival] = []
-        self._unsupported, self._may_dequantize = "", False
+        self._unsupported = ""
         self.weight.weight_loader = self
 
     def __call__(self, param: Any, loaded: torch.Tensor, *shard_id: Any, **by_keyword: Any) -> None:
@@ -98,12 +96,10 @@ class Receiver:
 
     def _piece(self, source: Source, shard_id: Any, rows: torch.Tensor, inputs: slice) -> Piece:
         device, dtype = self.weight.device, self.weight.dtype
-        whole, in_float = self._decode(source, self, shard_id[0] if shard_id else None)
+        whole = self._decode(source, self, shard_id[0] if shard_id else None)
         if isinstance(whole.weight, torch.Tensor):
             return cut(whole, rows, inputs, device)
-        if in_float and not self._may_dequantize:
-            raise UnsupportedError(_NEEDS_FLOAT)
-        if in_float or not (self.has_placeholder or self.is_head):
+        if not (self.has_placeholder or self.is_head):
             log.warning_once("sprat dequantizes some weights, for want of a kernel")
             return cut(Piece(whole.weight.dequantize(dtype)), rows, inputs, device)
         try:
@@ -122,15 +118,10 @@ class Receiver:
 
     def _fall_back(self) -> None:
         try:
-            return fallback.give_to_vllm(self.layer, self._arrivals, self._unsupported)
+            fallback.give_to_vllm(self.layer, self._arrivals, self._unsupported)
         except Exception as error:  # vLLM refuses in many ways.
-            if self._unsupported != _NEEDS_FLOAT or self._may_dequantize:
-                causes = f"{self._unsupported}; nor can vLLM ({error!r})"
-                raise ValueError(f"sprat cannot run {self.name}: {causes}") from error
-        self._unsupported, self._may_dequantize = "", True
-        for _, marker, shard_id in list(self._arrivals):
-            self._receive(marker, shard_id)
-        self.finish(may_be_partial=False)
+            causes = f"{self._unsupported}; nor can vLLM ({error!r})"
+            raise ValueError(f"sprat cannot run {self.name}: {causes}") from error
 
     def _install(self) -> None:
         layer, pieces, filled = self.layer, list[Piece](), 0

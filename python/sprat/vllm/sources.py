@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
-from sprat.checkpoints.schemes.base import FLOATS, CheckpointScheme
+from sprat.checkpoints.schemes import bitsandbytes
+from sprat.checkpoints.schemes.base import FLOATS, CheckpointScheme, split_key
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 _PARTS = re.compile(
-    r"qweight|qzeros|scales|g_idx|compressed|bitmask|shape|weight_\w+|(in|out)put_\w*(scale|point)"
+    r"qweight|qzeros|scales|g_idx|compressed|bitmask|shape|weight[._].+|activation_scale"
+    r"|(in|out)put_\w*(scale|point)"
 )
 _ROWS = 1 << 32
 
@@ -32,6 +34,8 @@ class Source:
 
     @property
     def outputs(self) -> int:
+        if bitsandbytes.SCALES_PART in self.parts:
+            return int(bitsandbytes.state_of(self.name, self.parts)["shape"][0])
         for part, dim in (("scales", -1), ("weight_packed", 0), ("compressed", 0), ("weight", 0)):
             if part in self.parts and self.parts[part].dim() > 1:
                 return self.parts[part].shape[dim]
@@ -75,7 +79,7 @@ def quantized_last(
     held: dict[str, dict[str, torch.Tensor]] = {}
     biased = set()
     for key, tensor in weights:
-        name, _, part = key.rpartition(".")
+        name, part = split_key(key)
         is_codes = part == "weight" and tensor.dtype not in (*FLOATS, torch.float64)
         if any(re.search(pattern, key) for pattern in left_to_vllm):
             yield key, tensor

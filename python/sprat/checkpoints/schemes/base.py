@@ -1,13 +1,25 @@
 """What every checkpoint scheme takes and gives."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 
+from sprat.formats.scheme import Scheme
+from sprat.formats.spec import CODES, WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+# The last part of a tensor's name. bitsandbytes' have dots in them.
+PART = r"weight\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+)|[^.]*"
+_KEY = re.compile(rf"(?:(.*?)\.)??({PART})", re.DOTALL)
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """A tensor's module and part."""
+    found: Any = _KEY.fullmatch(key)
+    return found[1] or "", found[2]
 
 
 class SavedLayer(NamedTuple):
@@ -25,6 +37,17 @@ class SavedLayer(NamedTuple):
             raise ValueError(f"{part} must be {wanted}, but is {tensor.dtype} {list(tensor.shape)}")
         return tensor.reshape(shapes[0])
 
+    def take_spread(self, part: str, groups: int = 1, dtypes: Any = FLOATS) -> torch.Tensor:
+        """[N, groups], from a number for each group or one for the whole weight."""
+        n = self.shape[0]
+        if groups == 1 and part in self.tensors and self.tensors[part].numel() == 1:
+            return self.take(part, dtypes, [1, 1], [1], []).repeat(n, 1)
+        return self.take(part, dtypes, [n, groups], *[[n]] * (groups == 1))
+
+    def name_of(self, *parts: str) -> str:
+        """The one that it has, of the names that writers give a part."""
+        return next(filter(self.tensors.__contains__, parts), parts[0])
+
     def discard(self, *parts: str) -> None:
         for part in parts:
             self.tensors.pop(part, None)
@@ -34,7 +57,15 @@ class Decoded(NamedTuple):
     weight: QuantizedWeight
     activation: str | None = None
     caveats: tuple[str, ...] = ()  # How it will run otherwise than its checkpoint says.
-    in_float: bool = False  # Its format would round inputs that the checkpoint does not.
+
+    @classmethod
+    def of(cls, layer: SavedLayer, scheme: Scheme, codes: torch.Tensor, parts: Any) -> Self:
+        spec = WeightSpec.of(scheme, *layer.shape)
+        codes = codes.view(torch.uint8).reshape(spec.parts()[CODES].shape)
+        return cls(QuantizedWeight(spec, parts | {CODES: codes}))
+
+    def with_caveats(self, more: Iterable[str]) -> Self:
+        return self._replace(caveats=(*self.caveats, *more))
 
 
 class CheckpointScheme(NamedTuple):

@@ -2,7 +2,7 @@
 
 from sprat.checkpoints.schemes.base import CheckpointScheme, Decoded, SavedLayer
 from sprat.checkpoints.schemes.compressed_weights import take_pruned, take_quantized
-from sprat.checkpoints.schemes.settings import Settings, matches
+from sprat.checkpoints.schemes.settings import FLOAT_CACHE, Settings, matches
 
 _LAYOUTS = """dense mixed-precision naive-quantized int-quantized float-quantized pack-quantized
     mxfp4-pack-quantized mxfp8-quantized nvfp4-pack-quantized sparse-24-bitmask"""
@@ -22,7 +22,7 @@ def scheme(settings: Settings) -> CheckpointScheme:
         part.refuse_others(_KNOWN_KEYS)
     if groups and settings.word("format", "dense") == "dense":  # Its weights are still in float.
         settings.one_of("quantization_status", "compressed")
-    cache = ("the KV cache stays in float",) if settings.get("kv_cache_scheme") else ()
+    cache = (FLOAT_CACHE,) if settings.get("kv_cache_scheme") else ()
 
     def take_weight(layer: SavedLayer) -> Decoded:
         if _CODES.isdisjoint(layer.tensors):
@@ -43,7 +43,7 @@ def scheme(settings: Settings) -> CheckpointScheme:
         decoded = take_quantized(
             layer, group.section("weights"), group.section("input_activations")
         )
-        return decoded._replace(caveats=decoded.caveats + cache)
+        return decoded.with_caveats(cache)
 
     return CheckpointScheme(lambda _, parts: bool({*_CODES, "compressed"} & {*parts}), take_weight)
 

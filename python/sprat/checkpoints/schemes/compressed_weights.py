@@ -1,21 +1,23 @@
 """One compressed-tensors weight, in the format that holds it exactly."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from sprat.checkpoints.schemes import integers
-from sprat.checkpoints.schemes.base import FLOATS, Decoded, SavedLayer
+from sprat.checkpoints.schemes import floats, integers
+from sprat.checkpoints.schemes.base import Decoded, SavedLayer
+from sprat.checkpoints.schemes.floats import E4M3, NVFP4_BLOCK
+from sprat.checkpoints.schemes.inputs import Inputs, with_inputs
 from sprat.checkpoints.schemes.integers import words_for
 from sprat.checkpoints.schemes.settings import Settings
 from sprat.formats import sparsity
 from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
 from sprat.formats.scheme import Scheme, UnsupportedError
-from sprat.formats.spec import CHANNEL_SCALES, CODES, POSITIONS, SCALES, WeightSpec
-from sprat.formats.weight import QuantizedWeight
+from sprat.formats.spec import CHANNEL_SCALES, POSITIONS, SCALES
 
-_E4M3, _NVFP4_BLOCK, _MX_BLOCK = torch.float8_e4m3fn, 16, 32
+_MX_BLOCK = 32
 
 
 def take_pruned(layer: SavedLayer) -> Decoded:
@@ -25,77 +27,121 @@ def take_pruned(layer: SavedLayer) -> Decoded:
     return _decoded(layer, "w16a16", values, {}, element=FLOAT_ELEMENTS[values.dtype].label)
 
 
-def take_quantized(layer: SavedLayer, weights: Settings, inputs: Settings) -> Decoded:
-    strategy = weights.one_of("strategy", "tensor channel group tensor_group")
+def take_quantized(layer: SavedLayer, weights: Settings, input_settings: Settings) -> Decoded:
+    strategy = weights.one_of("strategy", "tensor channel group tensor_group block")
     is_grouped = strategy.endswith("group") or "strategy" not in weights
     size = weights.typed("group_size", int, -1) if is_grouped else -1
-    # A scale for each token is finer than a fixed one, but not than groups or zero points.
-    by_token = (
-        "" if inputs.get("group_size") or inputs.get("symmetric") is False else _label(inputs)
-    )
-    if weights.word("type", "int") == "int":
-        decoded = _integers(layer, weights, size, by_token)
+    kind, inputs = _kind(weights), _inputs(input_settings)
+    layer.discard("input_zero_point", *["weight_zero_point"] * kind.startswith("float"))  # Zeros.
+    if strategy == "block" and kind != "float8":
+        raise UnsupportedError(f"sprat has no format for {kind} weights in blocks")
+    if strategy == "block":
+        block = floats.block_of(weights, "block_structure")
+        decoded = floats.fp8_by_block(layer, _dense_fp8(layer), "weight_scale", block, inputs)
+    elif kind.startswith("int"):
+        decoded = _integers(layer, weights, size, inputs)
     else:
-        decoded = _floats(layer, _label(weights), size, _label(inputs))
-    layer.discard("input_scale", "input_zero_point", "input_global_scale")
-    scheme = decoded.weight.spec.scheme
-    in_float = scheme.format.startswith("fp8") and by_token != "float8"
-    if inputs and (in_float or not (scheme.input_element or scheme.has_mx_inputs)):
-        caveat = f"layers that were made for {_label(inputs)} inputs run with 16-bit ones"
-        decoded = decoded._replace(caveats=(caveat,))
-    return decoded._replace(in_float=in_float)
+        decoded = _floats(layer, kind, size, inputs)
+    return with_inputs(decoded, layer, inputs)
 
 
-def _label(numbers: Settings) -> str:
-    return f"{numbers.word('type', 'int')}{numbers.typed('num_bits', int, 8)}" if numbers else ""
+def _kind(numbers: Settings) -> str:
+    return f"{numbers.word('type', 'int')}{numbers.typed('num_bits', int, 8)}"
 
 
-def _floats(layer: SavedLayer, kind: str, size: int, inputs: str) -> Decoded:
+def _inputs(settings: Settings) -> Inputs:
+    if not settings:
+        return Inputs()
+    size, is_fixed = (
+        max(settings.typed("group_size", int, 0), 0),
+        settings.word("dynamic") != "true",
+    )
+    return Inputs(_kind(settings), size, is_fixed, settings.typed("symmetric", bool, True))
+
+
+def _floats(layer: SavedLayer, kind: str, size: int, inputs: Inputs) -> Decoded:
     n, k = layer.shape
-    layer.discard("weight_zero_point")  # Floats have none, but some writers save the zeros.
-    if (kind, size) == ("float8", -1):
-        # Sparse files keep FP8 as bytes.
-        codes = _values(layer, _E4M3, *[torch.int8] * ("compressed" in layer.tensors))
+    has_exponents = any(t.dtype == torch.uint8 for p, t in layer.tensors.items() if p == SCALES)
+    if (kind, size) == ("float4", NVFP4_BLOCK):
+        overall = layer.take_spread("weight_global_scale").float().reciprocal()
+        return floats.nvfp4(layer, "weight_packed", overall, inputs)
+    if kind in ("float4", "float8") and size == _MX_BLOCK and has_exponents:
+        packed = ("weight_packed", [torch.uint8], [n, -(-k // 2)])
+        codes = _values(layer, E4M3) if kind == "float8" else layer.take(*packed)
+        scales = {SCALES: layer.take("weight_scale", [torch.uint8], [n, -(-k // size)])}
         return _decoded(
-            layer, "fp8", codes, {CHANNEL_SCALES: _spread(layer, "weight_scale").float()}
+            layer, f"mxfp{kind[-1]}{'' if inputs.are(kind, size) else 'a16'}", codes, scales
         )
-    if (kind, size) not in (("float4", _NVFP4_BLOCK), ("float4", _MX_BLOCK), ("float8", _MX_BLOCK)):
+    if kind != "float8":
         raise UnsupportedError(f"sprat has no format for {kind} weights in groups of {size}")
-    packed = ("weight_packed", [torch.uint8], [n, -(-k // 2)])
-    codes = _values(layer, _E4M3) if kind == "float8" else layer.take(*packed)
-    dtype = torch.uint8 if size == _MX_BLOCK else _E4M3
-    scales = {SCALES: layer.take("weight_scale", [dtype], [n, -(-k // size)]).view(torch.uint8)}
-    if size == _MX_BLOCK:
-        return _decoded(layer, f"mxfp{kind[-1]}{'' if inputs == kind else 'a16'}", codes, scales)
-    scales[CHANNEL_SCALES] = _spread(layer, "weight_global_scale").float().reciprocal()
-    return _decoded(layer, "nvfp4a16", codes, scales)
+    if size != -1:
+        block = (1, integers.group_width(size, k))
+        return floats.fp8_by_block(layer, _dense_fp8(layer), "weight_scale", block, inputs)
+    if "bitmask" in layer.tensors and inputs.are("float8"):
+        scales = {CHANNEL_SCALES: layer.take_spread("weight_scale").float()}
+        return _decoded(layer, "fp8", _values(layer, E4M3, torch.int8), scales)
+    return floats.fp8_by_channel(layer, _dense_fp8(layer), "weight_scale", inputs)
 
 
-def _integers(layer: SavedLayer, weights: Settings, size: int, inputs: str) -> Decoded:
-    (n, k), bits = layer.shape, int(weights.one_of("num_bits", "8 4"))
+def _dense_fp8(layer: SavedLayer) -> torch.Tensor:
+    """With zeros for what was pruned. Sparse files keep FP8 as bytes."""
+    if "bitmask" not in layer.tensors:
+        return _values(layer, E4M3)
+    codes, k = _values(layer, E4M3, torch.int8).view(torch.uint8), layer.shape[1]
+    positions: Any = _positions(layer)
+    return sparsity.scatter_kept(codes, sparsity.unpack_positions(positions, k // 4), k)
+
+
+def _integers(layer: SavedLayer, weights: Settings, size: int, inputs: Inputs) -> Decoded:
+    (n, k), bits = layer.shape, int(weights.one_of("num_bits", "8 4 3 2"))
     width, part, zeros = integers.group_width(size, k), "weight_zero_point", None
     groups = -(-k // width)
     if "weight_packed" in layer.tensors:
         _check_shape(layer, "weight_shape")
-        codes = integers.bytes_of(
-            layer.take("weight_packed", [torch.int32], [n, words_for(k, bits)])
-        )
+        codes = _bit_streams(layer, "weight_packed", bits, n, k)
     else:
         codes = pack_bits(_unsigned(_values(layer, torch.int8), bits), bits)
     # Zero points are packed down the channels, or in older files not at all.
     if part in layer.tensors and layer.tensors[part].dtype == torch.int8:
-        zeros = _unsigned(_spread(layer, part, groups, [torch.int8]), bits)
+        zeros = _unsigned(layer.take_spread(part, groups, [torch.int8]), bits)
     elif part in layer.tensors or not weights.typed("symmetric", bool, True):
-        words = layer.take(part, [torch.int32], [words_for(n, bits), groups])
-        zeros = integers.fields_of(words.T, bits, n).T
+        zeros = unpack_bits(_bit_streams(layer, part, bits, groups, n, axis=0), bits, n)[:, :n].T
     shuffled = weights.word("actorder") in ("true", "group", "dynamic")
     order = integers.input_order(layer, "weight_g_idx", width, shuffled)
-    scales, format = _spread(layer, "weight_scale", groups), f"w{bits}a{inputs.removeprefix('int')}"
+    scales, format = layer.take_spread("weight_scale", groups), f"w{bits}a{inputs.kind[3:]}"
     is_plain = groups == 1 and (zeros is None or (zeros == 1 << bits - 1).all())
-    if is_plain and format in ("w8a8", "w4a8", "w4a4"):
+    if is_plain and inputs.are(inputs.kind) and format in ("w8a8", "w4a8", "w4a4"):
         codes = codes[:, : -(-k * bits // 8)]
         return _decoded(layer, format, codes, {CHANNEL_SCALES: scales.float()}, group_size=None)
-    return integers.decoded(layer, bits, width, codes, scales, zeros, order, _positions(layer))
+    weight = integers.decoded(
+        layer, bits, width, codes, scales, zeros, order, _positions(layer)
+    ).weight
+    if weight.format == "w4a16" and not weight.spec.scheme.zero_point and inputs.are("float8"):
+        scheme = Scheme.of("w4afp8", group_size=weight.spec.scheme.group_size)
+        weight = replace(weight, spec=replace(weight.spec, scheme=scheme))
+    return Decoded(weight)
+
+
+def _bit_streams(
+    layer: SavedLayer, part: str, bits: int, rows: int, count: int, axis: int = 1
+) -> torch.Tensor:
+    """Rows of `count` fields, from words that run along `axis`.
+
+    Older releases kept each field within a word, and so left two bits of it empty with 3 bits.
+    """
+    per_word, running = 32 // bits, words_for(count, bits)
+    whole = -(-count // per_word)
+    if 32 % bits and whole == running > 1:
+        raise ValueError(f"with {count} fields a row, the two layouts of {part} look alike")
+    is_old = (
+        whole != running and whole in layer.tensors.get(part, torch.empty(0)).shape[axis : axis + 1]
+    )
+    shape = [whole if is_old else running, rows][:: -1 if axis else 1]
+    words = layer.take(part, [torch.int32], shape).movedim(axis, 1)
+    if not is_old:
+        return integers.bytes_of(words)
+    fields = integers.fields_of(words.reshape(-1, 1), bits, per_word)
+    return pack_bits(fields.reshape(rows, -1)[:, :count], bits)
 
 
 def _decoded(
@@ -103,9 +149,7 @@ def _decoded(
 ) -> Decoded:
     if (positions := _positions(layer)) is not None:
         format, parts = f"{format}-2:4", parts | {POSITIONS: positions}
-    spec = WeightSpec.of(Scheme.of(format, **how), *layer.shape)
-    codes = codes.view(torch.uint8).reshape(spec.parts()[CODES].shape)
-    return Decoded(QuantizedWeight(spec, parts | {CODES: codes}))
+    return Decoded.of(layer, Scheme.of(format, **how), codes, parts)
 
 
 def _values(layer: SavedLayer, *dtypes: torch.dtype) -> torch.Tensor:
@@ -134,13 +178,6 @@ def _positions(layer: SavedLayer) -> torch.Tensor | None:
     if k % 4 or not nibbles.all():
         raise ValueError("its bitmask does not keep two of every four weights")
     return pack_bits(torch.nn.functional.pad(nibbles, (0, k // 4 % 2), value=0b0100), 4)
-
-
-def _spread(layer: SavedLayer, part: str, groups: int = 1, dtypes: Any = FLOATS) -> torch.Tensor:
-    """[N, groups], from a number for each group or one for the whole weight."""
-    if groups == 1 and part in layer.tensors and layer.tensors[part].numel() == 1:
-        return layer.take(part, dtypes, [1, 1], [1], []).repeat(layer.shape[0], 1)
-    return layer.take(part, dtypes, [layer.shape[0], groups])
 
 
 def _unsigned(values: torch.Tensor, bits: int) -> torch.Tensor:

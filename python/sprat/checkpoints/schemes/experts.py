@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sprat.checkpoints.schemes.base import FLOATS, CheckpointScheme, SavedLayer
+from sprat.checkpoints.schemes.base import FLOATS, PART, CheckpointScheme, SavedLayer
 from sprat.formats.experts import ExpertWeights
 from sprat.formats.gating import alternating_rows
 from sprat.formats.scheme import UnsupportedError
-from sprat.formats.spec import INPUT_ORDER, SCALES, ZEROS
+from sprat.formats.spec import INPUT_ORDER, INPUT_SCALE, SCALES, ZEROS
 from sprat.formats.weight import QuantizedWeight
 
 _ROLES = {"w1": "gate", "w3": "up", "w2": "down", "w13": "gate_up"}
 _ROLES |= {f"{role}_proj": role for role in _ROLES.values()}
 _ROLE = f"(?P<role>{'|'.join(_ROLES)})"
 _KEYS = [
-    rf"(?P<layer>.*?\bexperts)(\.experts)?\.(?P<expert>\d+)\.{_ROLE}\.(?P<part>\w+)",
-    rf"(?P<layer>.*\bexperts)\.{_ROLE}s\.(?P<expert>\d+)\.(?P<part>\w+)",
+    rf"(?P<layer>.*?\bexperts)(\.experts)?\.(?P<expert>\d+)\.{_ROLE}\.(?P<part>{PART})",
+    rf"(?P<layer>.*\bexperts)\.{_ROLE}s\.(?P<expert>\d+)\.(?P<part>{PART})",
     rf"(?P<layer>.*\bexperts)\.{_ROLE}[._](?P<part>\w+)",
 ]
 
@@ -103,11 +103,11 @@ class SavedExperts:
             raise ValueError(f"{name} has a bias, which the model has no place for")
         weight: Any
         if scheme.is_quantized(name, tensors):
-            weight, activation, caveats, in_float = scheme.decode(saved)
+            weight, activation, caveats = scheme.decode(saved)
             if activation:
                 raise ValueError(f"layer {name}: experts take their activation from the config")
             self.caveats.update(caveats)
-            weight = weight.dequantize() if in_float else weight
+            weight.tensors.pop(INPUT_SCALE, None)  # A token's own is never coarser.
         else:
             weight = saved.take("weight", FLOATS, size)
             if tensors:
@@ -176,7 +176,7 @@ def _alike(weights: list[QuantizedWeight]) -> list[QuantizedWeight]:
 
     def completed(weight: QuantizedWeight) -> QuantizedWeight:
         spec, scheme = weight.spec, weight.spec.scheme
-        if not scheme.has_float_groups:
+        if not scheme.has_half_scales:
             return weight
         plain: Mapping[str, Any] = {
             INPUT_ORDER: torch.arange(spec.in_features, dtype=torch.int32, device=weight.device),

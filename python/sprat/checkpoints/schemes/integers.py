@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from sprat.checkpoints.schemes.base import Decoded, SavedLayer
-from sprat.formats.bits import unpack_bits
+from sprat.formats.bits import pack_bits, unpack_bits
 from sprat.formats.elements import SCALE_DTYPES
 from sprat.formats.regrouping import fitting_group_size, regrouped_columns
 from sprat.formats.scheme import Scheme, UnsupportedError
@@ -57,6 +57,8 @@ def decoded(
     """From rows of packed unsigned codes, and the [N, G] scales and zeros of their groups."""
     if order is not None and positions is not None:
         raise UnsupportedError("sprat cannot run a 2:4 weight whose groups are reordered")
+    if positions is not None and bits < 4:
+        raise UnsupportedError(f"sprat has no 2:4 format of {bits} bits")
     zeros = None if zeros is None or (zeros == 1 << bits - 1).all() else zeros
     format = f"w{bits}a16" if positions is None else f"w{bits}a16-2:4"
     scheme = Scheme.of(format, zero_point=zeros is not None)
@@ -76,6 +78,8 @@ def decoded(
 
 def _reordered(codes: torch.Tensor, bits: int, order: torch.Tensor) -> torch.Tensor:
     """Transposed, since whole rows are many times quicker to gather than single codes."""
+    if 8 % bits:
+        return pack_bits(unpack_bits(codes, bits, len(order)).T.contiguous()[order].T, bits)
     by_input, per_byte = codes.T.contiguous(), 8 // bits
     result = torch.zeros_like(by_input)
     for field in range(per_byte):

@@ -13,7 +13,7 @@ from sprat.checkpoints.schemes.settings import Settings, matches
 from sprat.formats.bits import pack_bits
 
 # Those that are read, and those that say only how codes were chosen or which kernel to prefer.
-_KNOWN_KEYS = """quant_method format version bits group_size sym zero_point desc_act static_groups
+KNOWN_KEYS = """quant_method format version bits group_size sym zero_point desc_act static_groups
     pack_dtype dynamic extra_config packing_format backend data_type act_bits meta lm_head provider
     modules_to_not_convert modules_in_block_to_quantize block_name_to_quantize to_quant_block_names
     module_name_preceding_first_block quant_block_list supported_types autoround_version tokenizer
@@ -25,6 +25,8 @@ _KNOWN_KEYS = """quant_method format version bits group_size sym zero_point desc
     cache_block_outputs use_cuda_fp16 use_exllama use_exllama_v2 disable_exllama exllama_config
     max_input_length do_fuse fuse_max_seq_len modules_to_fuse"""
 _SLAB_WORDS = 32
+# What GPTQModel before 7.0 took off each three words of 3-bit zero points. It meant a one a field.
+_MIRRORED_ONES = torch.tensor([0x24924924, 0x92492492, 0x49249249], device="cpu").int()
 
 
 def gptq(settings: Settings) -> CheckpointScheme:
@@ -58,7 +60,7 @@ def _scheme(
 
 
 def _checked(settings: Settings) -> Settings:
-    settings.refuse_others(_KNOWN_KEYS)
+    settings.refuse_others(KNOWN_KEYS)
     if settings.section("meta").get("rotation"):
         raise ValueError("it sets meta.rotation, which sprat does not apply")
     settings.one_of("act_bits", "16 32")
@@ -87,7 +89,7 @@ def _fits(layer: SavedLayer, settings: Settings) -> bool:
 
 
 def _take_gptq(settings: Settings, layer: SavedLayer) -> Decoded:
-    (n, k), bits = layer.shape, int(settings.one_of("bits", "4 8"))
+    (n, k), bits = layer.shape, int(settings.one_of("bits", "4 8 3 2"))
     width = integers.group_width(settings.typed("group_size", int, -1), k)
     scales = layer.take("scales", FLOATS, [-(-k // width), n])
     words = layer.take("qzeros", [torch.int32], [len(scales), words_for(n, bits)])
@@ -107,15 +109,27 @@ def _gptq_zeros(settings: Settings, words: torch.Tensor, bits: int, n: int) -> t
         )
     if version == 2:
         return stored
-    # A zero point of 0 became -1, and so spilled into the higher fields of its word.
-    spills = (stored == (1 << bits) - 1) & (torch.arange(1, n + 1) % (32 // bits) != 0)
-    writer = re.search(r"gptqmodel:(\d+)\.(\d+)", settings.section("meta").word("quantizer"))
-    if spills[:, :-1].any() and not (writer and (int(writer[1]), int(writer[2])) >= (0, 9)):
+    found = re.search(r"gptqmodel:(\d+)\.(\d+)", settings.section("meta").word("quantizer"))
+    release = (int(found[1]), int(found[2])) if found else (0, 0)
+    if release < (0, 9):
+        _check_unspoilt(settings, stored, bits)
+    if bits != 3:
+        return fields_of(words + sum(1 << shift for shift in range(0, 32, bits)), bits, n)
+    if (0, 9) <= release < (7, 0):
+        return fields_of(words + _MIRRORED_ONES[torch.arange(words.shape[1]) % 3], bits, n)
+    return stored + 1 & 7
+
+
+def _check_unspoilt(settings: Settings, stored: torch.Tensor, bits: int) -> None:
+    """A zero point of 0 became -1, and so spilled into the higher fields of its word."""
+    ends_word = torch.arange(1, stored.shape[1] + 1) * bits % 32 == 0
+    if bits == 3 and settings.typed("sym", bool, True) and (stored != 3).any():
+        raise ValueError("its zero points are not symmetric, and meta.quantizer does not say why")
+    if ((stored == (1 << bits) - 1) & ~ends_word)[:, :-1].any():
         raise ValueError(
             "a zero point of 0 has overwritten its neighbours. Asymmetric GPTQ v1 keeps them "
             "only when GPTQModel 0.9 or later wrote it, and meta.quantizer does not say so"
         )
-    return fields_of(words + sum(1 << shift for shift in range(0, 32, bits)), bits, n)
 
 
 def _take_awq(settings: Settings, layer: SavedLayer) -> Decoded:

@@ -9,6 +9,7 @@ from sprat.formats.scheme import UnsupportedError
 
 Value = TypeVar("Value")
 
+FLOAT_CACHE = "the KV cache stays in float"
 _OLD_KEYS = {
     "w_bit": "bits",
     "wbits": "bits",
@@ -19,7 +20,7 @@ _OLD_KEYS = {
     "method": "quant_method",
 }
 # Two files that differ in these cannot both describe the tensors.
-_DECISIVE = ("quant_method", "format", "bits", "group_size")
+_DECISIVE = ("quant_method", "format", "bits", "group_size", "quant_algo")
 _KINDS = {int: "a whole number", bool: "true or false", list: "a list", dict: "a map"}
 
 
