@@ -181,6 +181,14 @@ typedef struct SpratCombineJob {
   void* sums;
 } SpratCombineJob;
 
+// Dequantizes count > 0 channels of a dense weight, as an embedding does.
+typedef struct SpratLookUp {
+  const int64_t* ids;  // One outside [0, n) gives NaN.
+  int64_t count;
+  void* rows;  // [count, k], contiguous and 16-byte aligned.
+  int32_t element;
+} SpratLookUp;
+
 typedef void (*SpratRangeTask)(int64_t begin, int64_t end, void* closure);
 
 // Where to run: a device and stream for a GPU, the host's thread pool for the CPU.
@@ -227,6 +235,9 @@ typedef struct SpratBackend {
   int32_t (*tile_rows)(const SpratProblem* problem);
   SpratError (*route)(const SpratRouteJob* job, const SpratContext* context);
   SpratError (*combine)(const SpratCombineJob* job, const SpratContext* context);
+
+  SpratError (*look_up)(const SpratWeight* weight, const void* from, const SpratLookUp* job,
+                        const SpratContext* context);
 } SpratBackend;
 
 const SpratBackend* sprat_backend(void);

@@ -74,6 +74,10 @@ constexpr SpratBackend table_of(const char* architectures) {
       [](const SpratCombineJob* job, const SpratContext* where) {
         return guarded([&] { Backend::combine(*job, *where); });
       },
+      [](const SpratWeight* weight, const void* from, const SpratLookUp* job,
+         const SpratContext* where) {
+        return guarded([&] { Backend::look_up(*weight, from, *job, *where); });
+      },
   };
 }
 

@@ -55,10 +55,26 @@ Tensor dequantize(Tensor packed, Text name, Fields fields, int64_t element) {
   return values;
 }
 
+// From [count] int64 ids to [count, k].
+Tensor look_up(Tensor ids, Tensor packed, Text name, Fields fields, int64_t element) {
+  const SpratBackend& backend = loaded_backend(name);
+  const SpratWeight weight = weight_from(fields);
+  check(element == SPRAT_FP32 || is_half(element), "weights are dequantized only to floats");
+  check(ids.scalar_type() == ScalarType::Long, "the ids must be int64");
+  const DeviceScope scope(packed, backend);
+  const void* from = checked_packed(packed, backend, weight, ids);
+  Tensor rows = allocate_beside(packed, {ids.numel(), weight.k}, dtype_of(element));
+  const SpratLookUp job{static_cast<int64_t*>(checked_bytes(ids, 8 * ids.numel(), ids, "the ids")),
+                        ids.numel(), rows.data_ptr(), int32_t(element)};
+  if (job.count > 0) check_backend(backend.look_up(&weight, from, &job, scope.context()));
+  return rows;
+}
+
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("pack", TORCH_BOX(&pack));
   library.impl("unpack", TORCH_BOX(&unpack));
   library.impl("dequantize", TORCH_BOX(&dequantize));
+  library.impl("look_up", TORCH_BOX(&look_up));
 }
 
 }  // namespace
@@ -67,6 +83,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def("pack(Tensor[] parts, str backend, int[] spec) -> Tensor");
   library.def("unpack(Tensor packed, Tensor(a!)[] parts, str backend, int[] spec) -> ()");
   library.def("dequantize(Tensor packed, str backend, int[] spec, int element) -> Tensor");
+  library.def("look_up(Tensor ids, Tensor packed, str backend, int[] spec, int element) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }

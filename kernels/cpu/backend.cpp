@@ -96,6 +96,7 @@ struct Backend {
   static constexpr auto pack = cpu::pack;
   static constexpr auto unpack = cpu::unpack;
   static constexpr auto dequantize = cpu::dequantize;
+  static constexpr auto look_up = cpu::look_up;
 
   static int tile_rows(const SpratProblem&) { return kBatchTokens; }
   static constexpr auto route = cpu::route;

@@ -15,27 +15,43 @@ uint64_t codes_in(const uint8_t* planes, int slot, RowShape shape, bool to_bytes
   return shape.bits == 4 && !shape.sparse ? deal_nibbles<false>(codes, to_bytes) : codes;
 }
 
+// Calls `visit` with each eight inputs of a channel, and the first of them.
+void for_each_row(const SpratWeight& weight, const void* from, int64_t channel, auto visit) {
+  const Layout layout(weight);
+  const RowShape shape{bits_of(weight.quant.element), bool(weight.quant.sparse)};
+  const auto* packed = static_cast<const uint8_t*>(from);
+  const int64_t strip = channel / kStripChannels, slot = channel % kStripChannels;
+  StoredRow row{};
+  if (has_channel_scales(weight)) {
+    row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
+  }
+  for (int64_t input = 0; input < weight.k; input += kRowInputs) {
+    const uint8_t* planes = packed + layout.row_offset(strip, input / kRowInputs);
+    row.codes = codes_in(planes, slot, shape, deals_to_bytes(weight));
+    if (shape.sparse) row.positions = planes[shape.positions_offset() + slot];
+    const uint8_t* record = packed + layout.record_offset(strip, group_of(weight, input));
+    row.read_group<Record>(weight.quant, record, slot);
+    visit(row, input);
+  }
+}
+
 }  // namespace
 
 void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
                 const SpratContext& context) {
-  const Layout layout(weight);
-  const RowShape shape{bits_of(weight.quant.element), bool(weight.quant.sparse)};
-  const auto* packed = static_cast<const uint8_t*>(from);
   parallel_each(context, weight.n, weight.k, [&](int64_t channel) {
-    const int64_t strip = channel / kStripChannels, slot = channel % kStripChannels;
-    StoredRow row{};
-    if (has_channel_scales(weight)) {
-      row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
-    }
-    for (int64_t input = 0; input < weight.k; input += kRowInputs) {
-      const uint8_t* planes = packed + layout.row_offset(strip, input / kRowInputs);
-      row.codes = codes_in(planes, slot, shape, deals_to_bytes(weight));
-      if (shape.sparse) row.positions = planes[shape.positions_offset() + slot];
-      const uint8_t* record = packed + layout.record_offset(strip, group_of(weight, input));
-      row.read_group<Record>(weight.quant, record, slot);
+    for_each_row(weight, from, channel, [&](const StoredRow& row, int64_t input) {
       FloatMatrix{to, element}.write(weight, row, channel, input);
-    }
+    });
+  });
+}
+
+void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
+             const SpratContext& context) {
+  parallel_each(context, job.count, weight.k, [&](int64_t index) {
+    const LookedUp id(weight, job, index);
+    for_each_row(weight, from, id.channel(),
+                 [&](const StoredRow& row, int64_t input) { id.write(row, input); });
   });
 }
 

@@ -59,5 +59,7 @@ void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
             const SpratContext& context);
 void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
                 const SpratContext& context);
+void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
+             const SpratContext& context);
 
 }  // namespace sprat::cpu

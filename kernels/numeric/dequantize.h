@@ -82,4 +82,32 @@ struct FloatMatrix {
   };
 };
 
+// One of a look-up's ids.
+class LookedUp {
+ public:
+  SPRAT_INLINE LookedUp(const SpratWeight& weight, const SpratLookUp& job, int64_t index)
+      : result_(weight), to_{job.rows, job.element}, index_(index) {
+    result_.n = job.count;
+    is_channel_ = uint64_t(job.ids[index]) < uint64_t(weight.n);
+    channel_ = is_channel_ ? job.ids[index] : 0;
+  }
+
+  // Always safe to read.
+  SPRAT_INLINE int64_t channel() const { return channel_; }
+
+  SPRAT_INLINE void write(const StoredRow& row, int64_t first_input) const {
+    if (is_channel_) return to_.write(result_, row, index_, first_input);
+    for (int64_t input = first_input; input < at_most(result_.k, first_input + kRowInputs);
+         ++input) {
+      store_float(to_.data, to_.element, index_ * result_.k + input, bits_as<float>(0x7fc00000));
+    }
+  }
+
+ private:
+  SpratWeight result_;
+  FloatMatrix to_;
+  int64_t index_, channel_;
+  bool is_channel_;
+};
+
 }  // namespace sprat

@@ -6,12 +6,17 @@
 
 namespace sprat {
 
+// Without branches. Given more of those on an element, nvcc spends minutes threading jumps.
+template <int... Elements>
+SPRAT_INLINE constexpr bool is_one_of(int element) {
+  return (... | (1u << Elements)) >> element & 1;
+}
+
 SPRAT_INLINE constexpr bool is_integer(int element) {
-  return element == SPRAT_INT4 || element == SPRAT_INT8 || element == SPRAT_INT3 ||
-         element == SPRAT_INT2;
+  return is_one_of<SPRAT_INT2, SPRAT_INT3, SPRAT_INT4, SPRAT_INT8>(element);
 }
 SPRAT_INLINE constexpr bool has_value_table(int element) {
-  return element == SPRAT_NF4 || element == SPRAT_FP4;
+  return is_one_of<SPRAT_NF4, SPRAT_FP4>(element);
 }
 SPRAT_INLINE constexpr bool is_half(int element) {
   return element == SPRAT_FP16 || element == SPRAT_BF16;
@@ -56,11 +61,12 @@ SPRAT_INLINE constexpr FloatFields fields_of(int element) {
 }
 
 SPRAT_INLINE constexpr int bits_of(int element) {
-  if (element == SPRAT_NONE) return 0;
-  if (element == SPRAT_INT4 || has_value_table(element)) return 4;
-  if (element == SPRAT_INT8 || element == SPRAT_E8M0) return 8;
-  if (is_integer(element)) return element == SPRAT_INT3 ? 3 : 2;
-  return 1 + fields_of(element).exponent + fields_of(element).mantissa;
+  return 2 * is_one_of<SPRAT_INT2>(element) + 3 * is_one_of<SPRAT_INT3>(element) +
+         4 * is_one_of<SPRAT_INT4, SPRAT_E2M1, SPRAT_NF4, SPRAT_FP4>(element) +
+         5 * is_one_of<SPRAT_E2M2, SPRAT_E3M1>(element) +
+         6 * is_one_of<SPRAT_E3M2, SPRAT_E2M3>(element) +
+         8 * is_one_of<SPRAT_INT8, SPRAT_E4M3, SPRAT_E5M2, SPRAT_E8M0>(element) +
+         16 * is_one_of<SPRAT_FP16, SPRAT_BF16>(element) + 32 * is_one_of<SPRAT_FP32>(element);
 }
 
 // Of the elements that activations are rounded to.

@@ -50,6 +50,11 @@ struct Backend {
            weight, static_cast<const uint8_t*>(from), FloatMatrix{to, element});
   }
 
+  static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
+                      const SpratContext& context) {
+    launch(look_up_id, job.count, context, weight, static_cast<const uint8_t*>(from), job);
+  }
+
   static int tile_rows(const SpratProblem& problem) {
     const bool few = problem.m <= int64_t{Gemm::kFewTokens} * problem.routing.choices;
     return few ? Gemm::kFewTokens : Gemm::kManyTokens;

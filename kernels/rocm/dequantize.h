@@ -23,27 +23,39 @@ SPRAT_DEVICE StoredRow row_in(const uint8_t* fragment, FragmentShape shape, bool
   return row;
 }
 
-constexpr int kTileRows = kTileK / kRowInputs;
-constexpr int kDequantizingCtas = kPanelChannels * kTileRows / kThreads;  // For each K tile.
-
-// A thread takes one row. Neighbouring threads write neighbouring inputs.
-SPRAT_KERNEL void dequantize_k_tile(SpratWeight weight, const uint8_t* packed, FloatMatrix to) {
-  constexpr int kRunRows = kRunInputs / kRowInputs;
+SPRAT_DEVICE StoredRow row_at(const SpratWeight& weight, const uint8_t* packed, int channel,
+                              int input) {
   const Layout layout(weight);
-  const int tile = cta_index() / kDequantizingCtas;
-  const int panel = tile / layout.k_tiles, k_tile = tile % layout.k_tiles;
-  const int slot = (cta_index() % kDequantizingCtas * kThreads + thread_index()) / kTileRows;
-  const int index = thread_index() % kTileRows, input = k_tile * kTileK + index * kRowInputs;
-  const int channel = panel * kPanelChannels + slot;
-  const int lane = index % kRunRows * kFragmentSide + slot % kFragmentSide;
-  StoredRow row = row_in(packed + layout.fragment_offset(channel, k_tile), layout.fragment,
-                         weight.quant.element == SPRAT_INT4, lane, index / kRunRows);
-  const uint8_t* record = packed + layout.record_offset(panel, group_of(weight, input));
-  row.read_group<Record>(weight.quant, record, slot);
+  const int lane = input % kRunInputs / kRowInputs * kFragmentSide + channel % kFragmentSide;
+  StoredRow row = row_in(packed + layout.fragment_offset(channel, input / kTileK), layout.fragment,
+                         weight.quant.element == SPRAT_INT4, lane, input % kTileK / kRunInputs);
+  const int64_t record = layout.record_offset(channel / kPanelChannels, group_of(weight, input));
+  row.read_group<Record>(weight.quant, packed + record, channel % kPanelChannels);
   if (has_channel_scales(weight)) {
     row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
   }
-  to.write(weight, row, channel, input);
+  return row;
+}
+
+constexpr int kTileRows = kTileK / kRowInputs;
+constexpr int kDequantizingCtas = kPanelChannels * kTileRows / kThreads;  // For each K tile.
+
+// In both, a thread takes one row, and neighbouring threads write neighbouring inputs.
+
+SPRAT_KERNEL void dequantize_k_tile(SpratWeight weight, const uint8_t* packed, FloatMatrix to) {
+  const int tile = cta_index() / kDequantizingCtas, k_tiles = Layout(weight).k_tiles;
+  const int slot = (cta_index() % kDequantizingCtas * kThreads + thread_index()) / kTileRows;
+  const int channel = tile / k_tiles * kPanelChannels + slot;
+  const int input = tile % k_tiles * kTileK + thread_index() % kTileRows * kRowInputs;
+  to.write(weight, row_at(weight, packed, channel, input), channel, input);
+}
+
+// A CTA takes an id.
+SPRAT_KERNEL void look_up_id(SpratWeight weight, const uint8_t* packed, SpratLookUp job) {
+  const LookedUp id(weight, job, cta_index());
+  for (int input = thread_index() * kRowInputs; input < weight.k; input += kThreads * kRowInputs) {
+    id.write(row_at(weight, packed, id.channel(), input), input);
+  }
 }
 
 }  // namespace sprat::rocm

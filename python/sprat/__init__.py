@@ -8,6 +8,7 @@ from sprat.formats.weight import QuantizedWeight
 from sprat.integrations.load import load
 from sprat.integrations.registration import register_with_transformers
 from sprat.integrations.save import save
+from sprat.nn.embedding import Embedding
 from sprat.nn.experts import Experts
 from sprat.nn.explaining import explain
 from sprat.nn.linear import Linear
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Embedding",
     "Experts",
     "Linear",
     "QuantizedWeight",

@@ -23,6 +23,7 @@ from sprat.nn import choice, swap
 from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.replaceable import Replaceable
+from sprat.nn.tables import Tables, table_scheme
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,6 +37,7 @@ def quantize(
     element: str | None = None,
     input_element: str | None = None,
     skip: Iterable[str] | None = None,
+    embeddings: bool | str = False,
     calibration: Iterable[Any] | None = None,
     prune: Literal["magnitude"] | None = None,
     progress: bool | None = None,
@@ -48,6 +50,9 @@ def quantize(
     Heads, routers and adapters stay in float, and so do the modules in `skip`. A name there is
     whole dotted parts, anywhere in the path, and may hold `*`: "layers.0", "layers.*.mlp". With
     `skip=[]`, heads and routers are quantized too. If any layer is refused, none is replaced.
+
+    `embeddings` is True, or a format of their own, to replace the embeddings of tokens by
+    `sprat.Embedding` too. A head that is tied to them is then quantized, and stays tied.
 
     `calibration` is sample inputs, each a tensor or a tuple or dict of the model's arguments. With
     them, weights are rounded by GPTQ and pruned by SparseGPT. Without, a 2:4 format needs weights
@@ -63,7 +68,9 @@ def quantize(
     if not isinstance(model, nn.Module) or is_replaceable(model):
         raise TypeError("quantize takes a model; for one layer, use sprat.Linear.from_linear")
     # Only names are held, so that each float weight is freed as soon as it is replaced.
-    layers = choice.layers_to_replace(model, skip)
+    patterns = choice.patterns_of(skip)
+    tables = Tables(model, table_scheme(embeddings, format, options), patterns)
+    layers = choice.layers_to_replace(model, patterns, tables.names)
     specs = {}
     for name in layers:
         with swap.naming(name):
@@ -74,7 +81,7 @@ def quantize(
     shown = calibration is not None if progress is None else progress
     with torch.no_grad(), _evaluating(model):
         survey = None
-        if calibration is not None:
+        if calibration is not None and layers:
             survey = Survey(model, list(layers), calls_of(model, calibration), shown)
         for name in layers:
             if survey is None or name not in survey.reached:
@@ -85,6 +92,7 @@ def quantize(
         title = f"Quantizing to {format}"
         for name, quantized in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
             swap.replace(model, layers[name], quantized)
+        tables.quantize()
     return model
 
 

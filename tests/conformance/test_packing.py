@@ -1,4 +1,4 @@
-"""Packing, unpacking and dequantizing, with an axis of experts and without."""
+"""Packing, unpacking, dequantizing and looking up, with an axis of experts and without."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sprat.formats.weight import QuantizedWeight
-from sprat.runtime.packing import dequantize, pack, unpack
+from sprat.runtime.packing import dequantize, look_up, pack, unpack
 from support import make_case, schemes_of
 from targets import EMULATED
 
@@ -18,6 +18,11 @@ def check_packing(target, weight):
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         values = dequantize(packed, *where, dtype, weight.experts)
         torch.testing.assert_close(values, weight.dequantize(dtype), rtol=0, atol=0)
+    if not weight.experts:
+        n = len(values)
+        ids = torch.tensor([-1, n, 2**40, 0, n - 1, n // 2, n // 3, n - 1], device=target.device)
+        rows = look_up(ids, packed, *where, dtype)
+        assert rows[:3].isnan().all() and torch.equal(rows[3:], values[ids[3:]])
 
 
 def test_nothing_is_lost_and_the_values_are_the_references(backend, format):

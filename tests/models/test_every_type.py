@@ -28,7 +28,11 @@ OTHERS = {
 }
 
 
-WAYS = {"default": (torch.float32, None), "heads too": (torch.bfloat16, [])}
+WAYS = {
+    "default": (torch.float32, {}),
+    "heads too": (torch.bfloat16, {"skip": []}),
+    "embeddings too": (torch.float32, {"embeddings": True}),
+}
 
 
 def cases():
@@ -47,14 +51,14 @@ def layers_of(model):
     return {
         name: repr(module)
         for name, module in modules
-        if isinstance(module, sprat.Linear | sprat.Experts)
+        if isinstance(module, sprat.Linear | sprat.Experts | sprat.Embedding)
     }
 
 
 @pytest.mark.filterwarnings("ignore:sprat. no kernel computes what")
 @pytest.mark.parametrize(("task", "kind", "way"), cases())
 def test_every_way_gives_the_quantized_models_output(task, kind, way, tmp_path):
-    dtype, skip = WAYS[way]
+    dtype, options = WAYS[way]
     try:
         built = tiny_model(task, kind)
     except ImportError as error:
@@ -63,12 +67,16 @@ def test_every_way_gives_the_quantized_models_output(task, kind, way, tmp_path):
     built.save_pretrained(tmp_path / "float")
     open_as = type(built).from_pretrained
     floats = open_as(tmp_path / "float", dtype=dtype)
-    model = sprat.quantize(copy.deepcopy(floats), "w8a16", skip=skip)
+    if task in ("ctc", "vision") and kind not in ("clip", "siglip") and "embeddings" in options:
+        with pytest.raises(ValueError, match="no float embedding of tokens"):
+            sprat.quantize(floats, **options)
+        return
+    model = sprat.quantize(copy.deepcopy(floats), "w8a16", **options)
     expected = output_of(model)
     if dtype == torch.float32:
         assert 0 < relative_error(expected, output_of(floats)) < 0.2
 
-    config = sprat.SpratConfig("w8a16", skip=skip)
+    config = sprat.SpratConfig("w8a16", **options)
     others = [open_as(tmp_path / "float", dtype=dtype, quantization_config=config)]
     sprat.save(model, tmp_path / "ours")
     model.save_pretrained(tmp_path / "theirs", max_shard_size="300KB")

@@ -73,11 +73,32 @@ def test_overlapping_rules_whose_order_the_config_has_lost(llama, tmp_path):
     assert_opens_as(llama, tmp_path)
 
 
-def test_a_quantized_embedding_is_dequantized(llama, tmp_path):
-    tensors = packed(llama, Weight.compressed, {"layers|embed": 4})
-    write(tmp_path, llama, tensors, compressed("Linear", "Embedding"))
-    with pytest.warns(UserWarning, match="Embedding weights are dequantized"):
-        assert_opens_as(llama, tmp_path)
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_quantized_embedding_stays_so(kind, tied, tmp_path):
+    model = tiny_model("causal", kind, tie_word_embeddings=tied)
+    tensors = packed(model, Weight.compressed, {"layers|embed": 4}, shuffled=True)
+    if tied:
+        model.lm_head.weight = model.model.embed_tokens.weight
+        del tensors["lm_head.weight"]
+    write(tmp_path, model, tensors, compressed("Linear", "Embedding"))
+    assert_opens_as(model, tmp_path)
+    loaded = sprat.load(tmp_path)
+    table = loaded.model.embed_tokens
+    assert isinstance(table, sprat.Embedding)
+    assert tied == (getattr(loaded.lm_head, "_packed", None) is table._packed)
+
+
+def test_an_embedding_that_does_more_than_look_up_is_dequantized(tmp_path):
+    model = tiny_model("causal", "opt", tie_word_embeddings=False)
+    write(
+        tmp_path,
+        model,
+        packed(model, Weight.compressed, {"layers|positions": 4}),
+        compressed("Module"),
+    )
+    with pytest.warns(UserWarning, match="PositionalEmbedding weights are dequantized"):
+        assert_opens_as(model, tmp_path)
 
 
 def test_a_quantized_head_under_a_config_that_ties_it(tmp_path):

@@ -18,7 +18,6 @@ from engines import (
     llama,
     model_in,
     served_logits,
-    sprats_log,
 )
 from support import options_of, relative_error
 from test_other_tools import (
@@ -132,12 +131,23 @@ def test_models_that_rearrange_their_weights(kind, writer, tmp_path):
         assert error_against(loaded(tmp_path), llm) < SAME
 
 
-def test_a_quantized_embedding_is_dequantized(tmp_path):
+def test_another_tools_quantized_embedding_stays_so(tmp_path):
     model = llama(tie_word_embeddings=False)
     write(tmp_path, model, packed(model, Weight.compressed, {"": 4}), compressed("Module"))
-    with sprats_log() as lines, engine(tmp_path, quantization="sprat") as llm:
+    with engine(tmp_path, quantization="sprat") as llm:
+        assert layers_of(model_in(llm).model.embed_tokens)
         assert error_against(model.float(), llm) < SAME
-    assert lines.count("sprat dequantizes some weights, for want of a kernel") == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])  # Gemma's head is the embedding itself.
+def test_a_head_stays_tied_to_a_quantized_embedding(kind, tmp_path):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 70}
+    model = tiny_model("causal", kind, tie_word_embeddings=True, **sizes)
+    sprat.save(sprat.quantize(model, embeddings="w8a16"), tmp_path)
+    with engine(tmp_path) as llm:
+        assert not [name for name, p in model_in(llm).named_parameters() if p.dim() > 1]
+        assert len(layers_of(model_in(llm))) == 4 * model.config.num_hidden_layers + 1
+        assert error_against(loaded(tmp_path), llm) < SAME
 
 
 def test_fp8_weights_keep_their_16_bit_inputs(tmp_path):

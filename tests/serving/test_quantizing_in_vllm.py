@@ -18,6 +18,8 @@ ROUNDED_INPUTS = 0.03
         ({"format": "w8a16", "group_size": 32, "skip": ["k_proj", "layers.1.mlp"]}, 8),
         ({"format": "w4a16-2:4", "prune": "magnitude", "skip": []}, 9),
         ({"format": "w8a8"}, 8),
+        ({"format": "nf4", "embeddings": "w3a16"}, 9),
+        ({"embeddings": True, "skip": ["lm_head"]}, 9),
     ],
     ids=str,
 )

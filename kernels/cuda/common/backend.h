@@ -28,6 +28,8 @@ struct CommonBackend {
                      const SpratContext& context);
   static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
                          const SpratContext& context);
+  static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
+                      const SpratContext& context);
 
   static void route(const SpratRouteJob& job, const SpratContext& context);
   static void combine(const SpratCombineJob& job, const SpratContext& context);

@@ -98,6 +98,35 @@ __global__ void __launch_bounds__(kChunkThreads)
   });
 }
 
+// A CTA takes an id. Each of its warps decodes the id's fragment of another chunk.
+__global__ void __launch_bounds__(kChunkThreads)
+    look_up_id(const SpratWeight weight, const Layout layout, uint8_t* packed,
+               const SpratLookUp job) {
+  __shared__ ChunkCodes codes;
+  const LookedUp id(weight, job, blockIdx.x);
+  const int channel = id.channel(), warp = threadIdx.x / kWarpThreads,
+            row = threadIdx.x % kWarpThreads;
+  const int fragment = channel % kPanelChannels / kFragmentChannels;
+  const int slot = warp * kFragmentChannels + channel % kFragmentChannels;
+  for (int number = warp; number < 2 * layout.k_tiles; number += kChunkThreads / kWarpThreads) {
+    // Shifted, since a warp of ChunkCodes takes the fragment that has its own number.
+    uint8_t* chunk = packed + layout.k_tile_offset(channel / kPanelChannels, 0) +
+                     int64_t{number} * layout.chunk.bytes() +
+                     (fragment - warp) * layout.chunk.fragment_bytes();
+    codes.convert<false>(weight, layout.chunk, chunk);
+    __syncwarp();
+    if (row < kChunkRows) {
+      const int input = number * kChunkInputs + row * kRowInputs;
+      StoredRow values{codes.stream(weight.quant, slot, row)};
+      if (weight.quant.sparse)
+        values.positions = positions_in(chunk, weight, layout.chunk, slot, row);
+      read_scales(weight, layout, packed, channel, input, values);
+      id.write(values, input);
+    }
+    __syncwarp();
+  }
+}
+
 template <class Kernel, class... Arguments>
 void launch_chunks(Kernel kernel, const SpratWeight& weight, const SpratContext& context,
                    Arguments... arguments) {
@@ -124,6 +153,14 @@ void CommonBackend::unpack(const SpratWeight& weight, const void* from, const Sp
 void CommonBackend::dequantize(const SpratWeight& weight, const void* from, void* to, int element,
                                const SpratContext& context) {
   launch_chunks(dequantize_chunk, weight, context, bytes_of(from), FloatMatrix{to, element});
+}
+
+void CommonBackend::look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
+                            const SpratContext& context) {
+  check_gpu_tokens(job.count);
+  enter_device(context.device);
+  Launch{job.count, kChunkThreads}(context.stream, look_up_id, weight, Layout(weight),
+                                   bytes_of(from), job);
 }
 
 }  // namespace sprat::cuda

@@ -90,6 +90,13 @@ struct Backend {
         FloatMatrix{to, element});
   }
 
+  static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
+                      const SpratContext& context) {
+    enter_device(context.device);
+    one_thread_each(job.count * ceil_div(weight.k, kRowInputs))(
+        context.stream, look_up_ids, weight, static_cast<const uint8_t*>(from), job);
+  }
+
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext&) {
     require(problem.plan == 0, kNoSuchPlan);
     check_gpu_tokens(problem.m);

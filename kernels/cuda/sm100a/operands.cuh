@@ -31,22 +31,35 @@ __global__ void convert_weight(const SpratWeight weight, const SpratStored store
   }
 }
 
-// A thread takes eight inputs of one row.
-__global__ void dequantize_weight(const SpratWeight weight, const uint8_t* packed,
-                                  const FloatMatrix to) {
+// The eight inputs of a channel from `input`.
+SPRAT_DEVICE StoredRow row_at(const SpratWeight& weight, const uint8_t* packed, int64_t channel,
+                              int input) {
   const MxMatrix matrix(weight);
-  const int rows = ceil_div(weight.k, kRowInputs), bytes = bits_of(matrix.element);
-  const int64_t channel = thread_number() / rows;
-  const int index = thread_number() % rows, input = index * kRowInputs;
-  if (channel >= weight.n) return;
+  const int bytes = bits_of(matrix.element), first = input / kRowInputs * bytes;
   StoredRow row{};
   for (int byte = 0; byte < bytes; ++byte) {
-    row.codes |= uint64_t{packed[matrix.code_offset(channel, 0) + index * bytes + byte]}
-                 << 8 * byte;
+    row.codes |= uint64_t{packed[matrix.code_offset(channel, 0) + first + byte]} << 8 * byte;
   }
   row.group_scale =
       e8m0_to_float(packed[matrix.scales_offset() + matrix.scale_index(channel, input / kMxBlock)]);
-  to.write(weight, row, channel, input);
+  return row;
+}
+
+// In these two, a thread takes eight inputs.
+
+__global__ void dequantize_weight(const SpratWeight weight, const uint8_t* packed,
+                                  const FloatMatrix to) {
+  const int rows = ceil_div(weight.k, kRowInputs), input = thread_number() % rows * kRowInputs;
+  const int64_t channel = thread_number() / rows;
+  if (channel < weight.n) to.write(weight, row_at(weight, packed, channel, input), channel, input);
+}
+
+__global__ void look_up_ids(const SpratWeight weight, const uint8_t* packed,
+                            const SpratLookUp job) {
+  const int rows = ceil_div(weight.k, kRowInputs), input = thread_number() % rows * kRowInputs;
+  if (thread_number() / rows >= job.count) return;
+  const LookedUp id(weight, job, thread_number() / rows);
+  id.write(row_at(weight, packed, id.channel(), input), input);
 }
 
 // A thread takes a piece. The scales of the rows that pad a tile reach no output, and are left.

@@ -20,9 +20,11 @@ def add_layer_arguments(
         "--group-size",
         type=_group_size,
         default="auto",
-        help="inputs that share a scale, or 'channel' (default: 128, if the format has groups)",
+        help="inputs that share a scale, or 'channel' (default: the format's)",
     )
-    parser.add_argument("--element", help="the weights' type in fp6 or fp8, such as e2m3 or e5m2")
+    parser.add_argument(
+        "--element", help="the weights' type in fp6, fp8 or nf4: e2m3, e5m2, fp4..."
+    )
     parser.add_argument("--input-element", help="the activations' type in fp8: e4m3 or e5m2")
     add_device_argument(parser)
     parser.add_argument("--dtype", choices=_DTYPES, help=f"default: {default_dtype}")

@@ -15,6 +15,7 @@ from sprat.cli.sources import open_float_model, open_tokenizer, source_folder
 from sprat.cli.tables import print_changes
 from sprat.formats.checks import check_pruning
 from sprat.integrations.save import SHARD_SIZE, write
+from sprat.nn.tables import table_scheme
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="NAME",
         help="a module to leave in float, as heads and routers are; may be repeated",
+    )
+    parser.add_argument(
+        "--embeddings",
+        choices=sprat.formats(),
+        default=False,
+        metavar="FORMAT",
+        help="quantize the embeddings too, and a head that is tied to them",
     )
     parser.add_argument(
         "--drop",
@@ -60,6 +68,7 @@ def run(options: argparse.Namespace) -> None:
     # All that can be refused is, before the slow part.
     device, dtype, out = device_of(options), dtype_of(options), options.out.expanduser()
     check_pruning(None, scheme_of(options, torch.bfloat16, options.zero_point), options.prune)
+    table_scheme(options.embeddings, options.format, {})
     samples = texts.read_samples(options.calibration) if options.calibration else None
     source = source_folder(options.model)
     _check_destination(source, out, options.overwrite)
@@ -78,6 +87,7 @@ def run(options: argparse.Namespace) -> None:
         model,
         **scheme_of(options, model.dtype, options.zero_point).options(),
         skip=options.skip,
+        embeddings=options.embeddings,
         calibration=calibration,
         prune=options.prune,
         progress=True,

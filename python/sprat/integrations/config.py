@@ -9,6 +9,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from sprat.checkpoints.schemes.manifest import METHOD, is_request
 from sprat.formats.checks import check_pruning
 from sprat.formats.scheme import GroupSize, Scheme
+from sprat.nn.choice import patterns_of
+from sprat.nn.tables import table_scheme
 
 
 class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
@@ -28,13 +30,15 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
         element: str | None = None,
         input_element: str | None = None,
         skip: Iterable[str] | None = None,
+        embeddings: bool | str = False,
         prune: Literal["magnitude"] | None = None,
     ) -> None:
         self.quant_method, self.format, self.prune = METHOD, format, prune
         self.group_size, self.zero_point = group_size, zero_point
         self.element, self.input_element = element, input_element
-        self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
+        self.skip, self.embeddings = patterns_of(skip), embeddings
         check_pruning(None, Scheme.of(format, **self._options()), prune)
+        self._table_scheme()
 
     @classmethod
     def from_dict(
@@ -50,6 +54,9 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._manifest or dict(vars(self)))
+
+    def _table_scheme(self) -> Scheme | None:
+        return table_scheme(self.embeddings, self.format, self._options())
 
     def _options(self) -> dict[str, Any]:
         names = ("group_size", "zero_point", "element", "input_element")

@@ -54,7 +54,8 @@ def save_pretrained(
 
 @functools.wraps(_num_parameters)
 def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
-    frozen = sum(math.prod(m._shape) for m in self.modules() if isinstance(m, PackedLayer))
+    shapes = {id(m._packed): m._shape for m in self.modules() if isinstance(m, PackedLayer)}
+    frozen = sum(map(math.prod, shapes.values()))
     return _num_parameters(self, only_trainable, *args, **kwargs) + frozen * (not only_trainable)
 
 

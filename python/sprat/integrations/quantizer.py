@@ -94,13 +94,14 @@ class SpratQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if getattr(model, "_tp_size", None):
             raise ValueError("transformers cannot split sprat's layers; use sprat.shard")
-        done, self._loading, model._weight_conversions = self._loading.done, None, []
+        loading, self._loading, model._weight_conversions = self._loading, None, []
         # One at a time, so that the portable and the packed weights are never both held whole.
         for names in choice.names_of_modules(model).values():
-            if found := [done.pop(name) for name in names if name in done]:
+            if found := [loading.done.pop(name) for name in names if name in loading.done]:
                 weights = sum(p.numel() for p in model.get_submodule(names[0]).parameters())
                 swap.replace(model, names, *found.pop())
                 release_temporaries(weights)
+        loading.finish()
         # Mamba rounds otherwise under this flag of transformers. Only flash attention needs it.
         for part in filter(choice.is_transformers_model, model.modules()):
             if "flash" not in str(part.config._attn_implementation):

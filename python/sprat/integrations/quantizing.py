@@ -8,12 +8,13 @@ from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn import choice, swap
 from sprat.nn.replaceable import Replaceable
+from sprat.nn.tables import Tables
 
 
 class Quantizing:
     def __init__(self, model: Any, request: Any) -> None:
         self._model, self._request, self._errors = model, request, list[Exception]()
-        names = choice.layers_to_replace(model, request.skip)
+        names = choice.layers_to_replace(model, request.skip, _tied_to_tables(model, request))
         self._layers = {name: Replaceable(model.get_submodule(name)) for name in names}
         ties = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self.bytes_a_weight: dict[str, float] = {}  # Of each that is quantized as it arrives.
@@ -50,9 +51,22 @@ class Quantizing:
                 self.done[name] = layer.joined([*map(self._weights.pop, keys)]), None
         swap.untie(self._model, {self._layers[name].module for name in self.done})
 
+    def finish(self) -> None:
+        """Once the model is whole, and its ties are made."""
+        Tables(self._model, self._request._table_scheme(), self._request.skip).quantize()
+
     def _quantize(self, key: str, saved: torch.Tensor) -> None:
         name, request = key.rpartition(".")[0], self._request
         weight = self._layers[name].oriented(saved)
         with swap.naming(name):
             options = request._options() | {"prune": request.prune}
             self._weights[key] = QuantizedWeight.from_float(weight, request.format, **options)
+
+
+def _tied_to_tables(model: Any, request: Any) -> set[str]:
+    """transformers has not tied them yet."""
+    tables = Tables(model, request._table_scheme(), request.skip).names
+    ties = model.all_tied_weights_keys.items()
+    return tables | {
+        a.removesuffix(".weight") for a, b in ties if b.removesuffix(".weight") in tables
+    }

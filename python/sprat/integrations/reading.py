@@ -16,7 +16,12 @@ from sprat.checkpoints.schemes.methods import scheme_of
 from sprat.integrations.reading_experts import ExpertsSource
 from sprat.nn import choice, swap
 from sprat.nn.float_experts import FloatExperts
-from sprat.nn.float_layers import is_replaceable, is_transposed
+from sprat.nn.float_layers import (
+    is_replaceable,
+    is_replaceable_embedding,
+    is_transposed,
+    may_share_table,
+)
 from sprat.nn.scaled_activation import ScaledActivation
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
@@ -48,6 +53,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
         self._experts: dict[str, ExpertsSource] = {}  # Likewise.
         self._first_weights: dict[str, str] = {}  # Of each key, as the renamings leave it.
         self._reads: dict[str, list[Any]] = {}
+        self._sharers: dict[str, list[str]] = {}  # Of each table that stays quantized.
         self.bytes_a_weight: dict[str, float] = {}
         self.done: dict[str, Any] = {}
 
@@ -67,7 +73,9 @@ class Reading(WeightConverter):  # type: ignore[misc]
         self._known = activations | model.state_dict()
         taken = self._add_experts() if self._scheme else set()
         for name, parts in saved.items():
-            if parts and taken.issuperset(f"{name}.{part}" for part in parts):
+            if not parts and name not in self._modules:
+                raise ValueError(f"layer {name} is quantized, but has no tensors")
+            if not parts or taken.issuperset(f"{name}.{part}" for part in parts):
                 continue
             if self._scheme and self._scheme.is_quantized(name, parts):
                 self._add_source(name, parts)
@@ -79,13 +87,31 @@ class Reading(WeightConverter):  # type: ignore[misc]
         if self._scheme and listed is None and not (self._sources or self._experts):
             raise ValueError("it has quantization settings, but no quantized layer")
         filled = {self._modules[name] for source in self._sources.values() for name in source.rows}
-        swap.untie(model, set(filter(is_replaceable, filled)))
+        sharers = self._find_sharers({self._rename(key)[0] for key in self._checkpoint.tensors})
+        if empty := [name for name, parts in saved.items() if not parts and name not in sharers]:
+            raise ValueError(f"layer {empty[0]} is quantized, but has no tensors")
+        tables = map(self._modules.__getitem__, [*self._sharers, *sharers])
+        swap.untie(model, {*filter(is_replaceable, filled), *tables})
         # With a quantized head, the first release denied all of a model's ties in its config.
         is_untied = listed and model.get_output_embeddings() in filled
         self._aliases = swap.declared_ties(model) if is_untied else {}
         for alias, first in self._checkpoint.aliases.items():
             self._aliases[self._rename(alias)[0]] = self._rename(first)[0]
         return [self, *conversions]
+
+    def _find_sharers(self, present: set[str]) -> set[str]:
+        """The layers that the files leave out, because they are tied to a quantized embedding."""
+        present |= self._sources.keys()
+        ties = self._model.all_tied_weights_keys.items()
+        for key in self._sources:
+            tied = [target for target, first in ties if first == key and target not in present]
+            table, *others = (name.removesuffix(".weight") for name in (key, *tied))
+            can_share = (
+                name in self._modules and may_share_table(self._modules[name]) for name in others
+            )
+            if is_replaceable_embedding(self._modules[table]) and all(can_share):
+                self._sharers[table] = others
+        return {name for names in self._sharers.values() for name in names}
 
     def _rename(self, key: str) -> tuple[str, Any]:
         where = (self._model.base_model_prefix, self._known)
@@ -124,10 +150,10 @@ class Reading(WeightConverter):  # type: ignore[misc]
         first = self._modules.get(key.removesuffix(".weight"))
         if first is None and key in self._known and "expert" in name:
             raise ValueError(f"sprat cannot read experts that are saved as {name} is")
-        if key not in self._known and parts:  # transformers reports its tensors as unexpected.
+        if key not in self._known:  # transformers reports its tensors as unexpected.
             return
-        if first is None or not parts or self._known[key].dim() != 2:
-            raise ValueError(f"layer {name} is quantized, but has no tensors or is no linear layer")
+        if first is None or self._known[key].dim() != 2:
+            raise ValueError(f"layer {name} is quantized, but is no linear layer")
         patterns = converter.target_patterns if converter else [""]
         keys = [key.replace(patterns[0], pattern) for pattern in patterns]
         shapes = [self._known[k].shape[:: -1 if is_transposed(first) else 1] for k in keys]
@@ -175,13 +201,14 @@ class Reading(WeightConverter):  # type: ignore[misc]
         results, caveats = {}, set(decoded.caveats)
         for name, rows in source.rows.items():
             layer, weight = self._modules[name], decoded.weight.select_outputs(rows).to(like.device)
-            if not is_replaceable(layer) or layer in self._written:
+            if not (is_replaceable(layer) or name in self._sharers) or layer in self._written:
                 caveats.add(f"some {kinds[0]} weights are dequantized, for want of a kernel")
                 values = weight.dequantize(like.dtype)
                 results[f"{name}.weight"] = values.T if is_transposed(layer) else values
             else:
-                self.done[name] = weight, decoded.activation
-                results[f"{name}.weight"] = like.new_empty(()).expand(layer.weight.shape)
+                for holder in (name, *self._sharers.get(name, ())):
+                    self.done[holder] = weight, decoded.activation
+                    results[f"{holder}.weight"] = like.new_empty(()).expand(layer.weight.shape)
             if bias is not None and bias.any():  # AutoGPTQ gave every layer one.
                 layer.bias = results[f"{name}.bias"] = nn.Parameter(bias[rows].to(like))
         self._tell(caveats)
@@ -195,6 +222,12 @@ class Reading(WeightConverter):  # type: ignore[misc]
         self._tell(source.saved.caveats)
         release_temporaries(source.floats.weights[0].numel())
         return results
+
+    def finish(self) -> None:
+        """Once the quantized layers are in the model."""
+        for table, sharers in self._sharers.items():
+            for name in sharers:
+                swap.tie(self._model, name, table)
 
     def _tell(self, caveats: set[str]) -> None:
         for caveat in sorted(caveats - self._told):

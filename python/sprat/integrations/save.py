@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ import torch
 from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, untagged
 from sprat.checkpoints.publishing import publishing
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY, is_manifest, manifest_of
-from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_SCALE
+from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_SCALE, KEYS
 from sprat.nn import choice, shards, swap
+from sprat.nn.embedding import Embedding
 from sprat.nn.experts import Experts
 from sprat.nn.float_experts import FloatExperts
-from sprat.nn.float_layers import float_weight, is_replaceable
+from sprat.nn.float_layers import float_weight, is_replaceable, is_replaceable_embedding
 from sprat.nn.linear import Linear
+from sprat.nn.matrix import MatrixLayer
 from sprat.nn.packed import PackedLayer
 from sprat.nn.scaled_activation import ScaledActivation
 
@@ -61,7 +64,8 @@ def describe(model: Any) -> dict[str, Any]:
     """In the oldest version that can hold the model, so that the most releases open it."""
     packed = _modules_of(model, PackedLayer)
     needs_3 = any(
-        layer._experts or INPUT_SCALE in layer._input_parts() for layer in packed.values()
+        layer._experts or isinstance(layer, Embedding) or INPUT_SCALE in layer._input_parts()
+        for layer in packed.values()
     )
     version = 3 if needs_3 else 2 if _modules_of(model, ScaledActivation) else 1
     layers = {name: layer._options() for name, layer in packed.items()}
@@ -112,7 +116,7 @@ def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
         state = state or model.state_dict()
     tensors = {n: t.as_subclass(torch.Tensor) for n, t in state.items() if not n.endswith(ELEMENT)}
     has, wanted = ({n: list(t.shape) for n, t in s.items()} for s in (tensors, blank.state_dict()))
-    replaced = _modules_of(model, Linear) | _modules_of(model, Experts)
+    replaced = _modules_of(model, MatrixLayer) | _modules_of(model, Experts)
     for name, layer in replaced.items():
         for key in _check_place(name, layer, places.get(name, blank)):
             del wanted[f"{name}.{key}"]
@@ -125,6 +129,9 @@ def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
     for name in sorted(has.keys() | wanted.keys()):
         if (ours := has.get(name)) != (theirs := wanted.get(name)):
             raise ValueError(f"cannot save {name}: its shape is {ours}, but by the config {theirs}")
+    for name in _tied_to_tables(layers, blank.all_tied_weights_keys):
+        for key in KEYS:
+            tensors.pop(f"{name}.{key}", None)
     swap.untie(blank, {places[name] for name in replaced})
     # transformers will tie some again. Whatever else shares memory is copied.
     distinct, storages, ties = {}, set(), blank.all_tied_weights_keys
@@ -138,8 +145,21 @@ def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
     return distinct
 
 
-def _check_place(name: str, layer: Linear | Experts, place: Any) -> list[str]:
+def _tied_to_tables(layers: dict[str, Any], ties: dict[str, str]) -> Iterator[str]:
+    """The layers that loading will tie to a quantized embedding again."""
+    for name, layer in layers.items():
+        first = layers.get(ties.get(f"{name}.weight", "").removesuffix(".weight"))
+        if isinstance(first, Embedding) and layer in first._sharers:
+            yield name
+
+
+def _check_place(name: str, layer: Any, place: Any) -> list[str]:
     """Returns the float layer's keys that the quantized one does without."""
+    if isinstance(layer, Embedding):
+        is_alike = is_replaceable_embedding(place) and place.weight.shape == layer._shape
+        if not is_alike or layer._is_scaled != (type(place) is not torch.nn.Embedding):
+            raise ValueError(f"cannot save {name}: the model's config has no such embedding")
+        return []
     if isinstance(layer, Linear):
         if not is_replaceable(place) or float_weight(place).shape != layer._shape:
             raise ValueError(f"cannot save {name}: the model's config has no such linear layer")

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -17,12 +17,25 @@ _ROUTER = re.compile(r"(\w+_)?(gate|gating|router)")
 _WRITTEN_TO = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
-def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str, list[str]]:
-    """All the names of each layer, by its first. A shared layer has several, and stays shared."""
-    patterns = [skip] if isinstance(skip, str) else list(skip or [])
-    names = names_of_modules(model)
+def patterns_of(skip: Iterable[str] | None) -> list[str] | None:
+    if skip is None:
+        return None
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    if odd := [pattern for pattern in patterns if not isinstance(pattern, str)]:
+        raise ValueError(f"skip names {odd[0]!r}, which is not in the model")
+    return patterns
+
+
+def layers_to_replace(
+    model: nn.Module, skip: list[str] | None, taken: Collection[str] = ()
+) -> dict[str, list[str]]:
+    """All the names of each layer, by its first. A shared layer has several, and stays shared.
+
+    Those that are `taken` are quantized some other way.
+    """
+    patterns, names = skip or [], names_of_modules(model)
     for pattern in patterns:
-        if not isinstance(pattern, str) or not any(matches(n, pattern) for n in names.values()):
+        if not any(matches(n, pattern) for n in names.values()):
             raise ValueError(f"skip names {pattern!r}, which is not in the model")
     kept = [*_adapters(model), *written_layers(model)]
     if skip is None or patterns:
@@ -32,9 +45,10 @@ def layers_to_replace(model: nn.Module, skip: Iterable[str] | None) -> dict[str,
         its_names
         for module, its_names in names.items()
         if module not in in_float and (is_replaceable(module) or FloatExperts.of(module))
-        if not any(matches(its_names, pattern) for pattern in patterns)
+        if its_names[0] not in taken
+        and not any(matches(its_names, pattern) for pattern in patterns)
     ]
-    if not chosen:
+    if not chosen and not taken:
         raise ValueError("the model has no float linear layer left to quantize")
     return {its_names[0]: its_names for its_names in chosen}
 

@@ -7,6 +7,7 @@ from torch import nn
 _HARMLESS_METHODS = {"__init__", "reset_parameters", "extra_repr"}
 # By name, so that sprat need not import transformers.
 _TRANSFORMERS_LAYERS = ("Conv1D", "FalconLinear")
+_SCALING_NAMES = {"super", "forward", "embed_scale", "to", "weight", "dtype"}
 
 
 def float_weight(module: nn.Module) -> torch.Tensor:
@@ -33,6 +34,25 @@ def is_replaceable(module: nn.Module) -> bool:
         base.__module__.startswith("torch.") or _methods_of(base) - _HARMLESS_METHODS
         for base in kind.__mro__
         if base not in nn.Linear.__mro__
+    )
+
+
+def is_replaceable_embedding(module: nn.Module) -> bool:
+    """Whether a module is known only to look up rows, and perhaps to scale them."""
+    kind = type(module)
+    is_scaled = kind.__name__.endswith("ScaledWordEmbedding") and kind.__module__.startswith(
+        "transformers."
+    )
+    is_known = kind is nn.Embedding or (
+        is_scaled and {*kind.forward.__code__.co_names} <= _SCALING_NAMES
+    )
+    return is_known and module.max_norm is None
+
+
+def may_share_table(module: nn.Module) -> bool:
+    """An embedding, or a head that can be tied to one."""
+    return is_replaceable_embedding(module) or (
+        is_replaceable(module) and not is_transposed(module)
     )
 
 

@@ -15,14 +15,13 @@ from sprat.formats.scheme import GroupSize
 from sprat.formats.spec import INPUT_ORDER, INPUT_SCALE
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.float_layers import float_weight
-from sprat.nn.packed import PackedLayer
-from sprat.nn.weight_view import WeightView
+from sprat.nn.matrix import MatrixLayer
 from sprat.runtime import native, operators
 from sprat.runtime.backends import forcing
 from sprat.runtime.gradients import WithGradients
 
 
-class Linear(PackedLayer):
+class Linear(MatrixLayer):
     """`y = activation(x W^T + bias)` with a quantized, frozen weight.
 
     The weight is held once, in the layout of the back end for its device. `state_dict()` gives the
@@ -37,8 +36,6 @@ class Linear(PackedLayer):
         activation: str | None = None,
     ) -> None:
         """A bias that is no `nn.Parameter` is frozen. `dtype` is that of `layer.weight`."""
-        if not isinstance(weight, QuantizedWeight) or weight.experts:
-            raise TypeError(f"expected a QuantizedWeight of shape [N, K], got {weight!r:.80}")
         super().__init__(weight, bias, dtype)
         self._activation, self._activation_number = activation, activation_number(activation)
 
@@ -86,22 +83,6 @@ class Linear(PackedLayer):
         ):
             return self._differentiable_anyhow(x, bias)
         return self._multiply(x, bias, self._activation_number)
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The [out_features, in_features] weight, by default in the layer's dtype."""
-        weight: torch.Tensor = operators.routed_dequantize(
-            self._packed, self._home, self._fields, dtype or self._dtype
-        )
-        order = self._input_order
-        return weight if order is None else weight.index_select(1, order.argsort())
-
-    @property
-    def weight(self) -> torch.Tensor:
-        """A read-only view of `dequantize()`. Its shape, dtype and device are free to read."""
-        if torch.compiler.is_compiling():
-            return self.dequantize()
-        shape = (self.out_features, self.in_features)
-        return WeightView(self.dequantize, shape, self._dtype, self._packed.device)
 
     def _options(self) -> dict[str, Any]:
         """The arguments of `from_linear` that make a layer of this kind."""

@@ -23,6 +23,9 @@ from sprat.runtime.selection import (
     home_backend,
 )
 
+_BUFFERS = ("_packed", *INPUT_KEYS)
+_SHARED = ("_spec", "_fields", "_home", "_routes", "_bad_writes", "_sharers")
+
 
 class PackedLayer(nn.Module):
     """A frozen weight, held once in the layout of the back end for its device, and a bias.
@@ -47,6 +50,7 @@ class PackedLayer(nn.Module):
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(bias, requires_grad=False)
         self.register_parameter("bias", bias)
+        self._sharers = weakref.WeakSet([self])  # Of its weight, as a head shares an embedding's.
         self._hold(weight)
 
     def quantized_weight(self) -> QuantizedWeight:
@@ -86,15 +90,27 @@ class PackedLayer(nn.Module):
             )
         self._spec, self._fields, self._home = spec, spec.fields(weight.experts or 1), home
         self._routes = direct_routes(asked, device, home)
+        self._share()
+
+    def _tie_to(self, other: PackedLayer) -> None:
+        self._sharers = other._sharers
+        self._sharers.add(self)
+        other._share()
+
+    def _share(self) -> None:
+        for layer in set(self._sharers) - {self}:
+            layer._buffers.update({name: self._buffers[name] for name in _BUFFERS})
+            vars(layer).update({name: vars(self)[name] for name in _SHARED})
 
     def _overwrite(self, weight: QuantizedWeight) -> None:
         """In place, as for a parameter: a captured CUDA graph holds the addresses."""
-        previous = {name: self._buffers[name] for name in ("_packed", *INPUT_KEYS)}
+        previous = {name: self._buffers[name] for name in _BUFFERS}
         self._hold(weight.to(self._packed.device))
         for name, old in previous.items():
             if old is not None and (new := self._buffers[name]) is not None:
                 with torch.inference_mode(old.is_inference()):
                     self._buffers[name] = old.copy_(new)
+        self._share()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Behind `.to()`, `.half()` and the rest. Casts never reach the quantized weight."""
@@ -189,10 +205,13 @@ class PackedLayer(nn.Module):
         weight = self.quantized_weight()
         if launch := get_spawning_popen():  # The child is sent handles, which die with the tensors.
             vars(launch).setdefault("sprat_weights", []).append(weight)
-        return {**super().__getstate__(), "_buffers": {**self._buffers, "_packed": weight}}
+        portable = {"_buffers": {**self._buffers, "_packed": weight}, "_sharers": [*self._sharers]}
+        return {**super().__getstate__(), **portable}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        # The last of them to be restored finds all of the others.
+        self._sharers = weakref.WeakSet([self, *filter(vars, state["_sharers"])])
         self._hold(state["_buffers"]["_packed"])
 
 

@@ -10,6 +10,7 @@ from sprat.formats.experts import ExpertWeights
 from sprat.formats.spec import INPUT_KEYS
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.choice import is_transformers_model
+from sprat.nn.embedding import Embedding
 from sprat.nn.experts import Experts
 from sprat.nn.float_experts import float_experts
 from sprat.nn.float_layers import float_weight
@@ -78,7 +79,7 @@ def replace(
         new = float_experts(old).quantized(weight).train(old.training)
         kept = vars(nn.Module()).keys() - _CONTENTS
     else:
-        new = Linear(weight, old.bias, float_weight(old).dtype, activation)
+        new = _matrix_layer(old, weight, activation)
         kept = vars(old).keys() - {"weight", *_ACCELERATE, *_CONTENTS}
         for name in _CONTENTS:
             vars(new)[name].update(vars(old)[name])
@@ -91,6 +92,22 @@ def replace(
         add_hook_to_module(new, old._hf_hook)
     for name in names:
         model.set_submodule(name, new)
+
+
+def _matrix_layer(old: Any, weight: QuantizedWeight, activation: str | None) -> nn.Module:
+    if not isinstance(old, nn.Embedding):
+        return Linear(weight, old.bias, float_weight(old).dtype, activation)
+    if activation:
+        raise ValueError(f"an embedding cannot apply {activation}")
+    new = Embedding(weight, old.weight.dtype)
+    new._is_scaled = type(old) is not nn.Embedding
+    return new
+
+
+def tie(model: nn.Module, name: str, first: str) -> None:
+    """Has a quantized layer let go of its weight, which another holds too."""
+    layer: Any = model.get_submodule(name)
+    layer._tie_to(model.get_submodule(first))
 
 
 def untie(model: nn.Module, layers: set[nn.Module]) -> None:

@@ -1,4 +1,4 @@
-"""What `Linear.weight` returns."""
+"""What the `weight` of a quantized layer is."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sprat.nn.watched import WatchedTensor
 
 
 def _refuse_write() -> NoReturn:
-    raise RuntimeError("the weight of a sprat.Linear is read-only; quantize a new one")
+    raise RuntimeError("the weight of a quantized layer is read-only; quantize a new one")
 
 
 class WeightView(torch.Tensor):

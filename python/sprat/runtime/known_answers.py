@@ -68,6 +68,10 @@ class Trial:
         values = native.call(torch.ops.sprat.dequantize, packed, backend, fields, int(Element.FP32))
         if not torch.equal(values[0].cpu(), stored.dequantize()):
             return "dequantized the weight wrongly"
+        ids = torch.arange(self.channels - 1, -1, -7, device=device)
+        rows = native.call(torch.ops.sprat.look_up, ids, packed, backend, fields, int(Element.FP32))
+        if not torch.equal(rows, values[0][ids]):
+            return "looked up the wrong rows"
         bias = torch.linspace(-4, 4, self.channels).to(x.dtype)
         expected = reference_linear(x, stored, bias, self.activation)
         terms = (x.float().square() @ stored.dequantize().square().T).sqrt() + bias.abs()

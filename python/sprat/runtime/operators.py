@@ -18,7 +18,7 @@ from sprat.formats.scheme import Scheme
 from sprat.formats.spec import INPUT_SCALE, WeightSpec
 from sprat.runtime import native, shapes
 from sprat.runtime.backends import REFERENCE, load_backend
-from sprat.runtime.packing import dequantize, pack, unpack
+from sprat.runtime.packing import dequantize, look_up, pack, unpack
 from sprat.runtime.selection import chosen_backend, refusals_on_device, same_layout
 
 _warned: set[str] = set()
@@ -112,6 +112,20 @@ def _routed_dequantize(
     return dequantize(packed, WeightSpec.from_fields(fields), home, dtype)
 
 
+def _routed_look_up(
+    ids: torch.Tensor, packed: torch.Tensor, home: str, fields: list[int], dtype: torch.dtype
+) -> torch.Tensor:
+    require_home(home)
+    shapes.check_devices(ids, packed)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"sprat: the ids must be int32 or int64, not {ids.dtype}")
+    spec, vector = WeightSpec.from_fields(fields), ids.flatten().long().contiguous()
+    # A GPU would have to be waited for.
+    if ids.is_cpu and len(bad := vector[(vector < 0) | (vector >= spec.out_features)]):
+        raise IndexError(f"sprat: the id {bad[0]} is not from 0 to {spec.out_features - 1}")
+    return look_up(vector, packed, spec, home, dtype).view(*ids.shape, spec.in_features)
+
+
 def define(name: str, schema: str, function: Callable[..., Any], output: Callable[..., Any]) -> Any:
     """Not `torch.library.custom_op`, which is slower to call and imports the compiler."""
     torch.library.define(f"sprat::{name}", schema)
@@ -132,6 +146,12 @@ routed_quantize_activations = define(
     "(Tensor x, str forced, int element) -> (Tensor, Tensor)",
     _routed_quantize_activations,
     shapes.quantized_output,
+)
+routed_look_up = define(
+    "routed_look_up",
+    "(Tensor ids, Tensor packed, str home, int[] spec, ScalarType dtype) -> Tensor",
+    _routed_look_up,
+    shapes.looked_up_output,
 )
 routed_dequantize = define(
     "routed_dequantize",

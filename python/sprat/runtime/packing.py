@@ -1,6 +1,7 @@
 """Between the portable form and a back end's private one, which is a single run of bytes."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -50,6 +51,24 @@ def packed_expert(
         return torch.cat([part.view(experts, -1)[expert] for part in packed.split(sizes)])
     size = packed_bytes(spec, backend)
     return packed.narrow(0, expert * (len(packed) - size) // max(experts - 1, 1), size)
+
+
+def look_up(
+    ids: torch.Tensor, packed: torch.Tensor, spec: WeightSpec, backend: str, dtype: torch.dtype
+) -> torch.Tensor:
+    """Rows of `dequantize`, by a vector of int64 ids. One that is out of range gives NaN."""
+    if backend != REFERENCE:
+        where = (packed, backend, spec.fields(), int(FLOAT_ELEMENTS[dtype]))
+        rows: torch.Tensor = native.call(torch.ops.sprat.look_up, ids, *where)
+        return rows
+    safe, parts = ids.clamp(0, spec.out_features - 1), spec.parts()
+    runs = packed.split([math.prod(part.shape) * part.dtype.itemsize for part in parts.values()])
+    tensors = {
+        name: run.view(spec.out_features, -1)[safe].view(part.dtype)
+        for (name, part), run in zip(parts.items(), runs, strict=True)
+    }
+    rows = QuantizedWeight(replace(spec, out_features=len(ids)), tensors).dequantize(dtype)
+    return rows.where((ids == safe)[:, None], torch.nan)
 
 
 def dequantize(

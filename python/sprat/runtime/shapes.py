@@ -44,6 +44,13 @@ def dequantized_output(
     return packed.new_empty(spec[1:3], dtype=dtype)
 
 
+def looked_up_output(
+    ids: torch.Tensor, packed: torch.Tensor, home: str, spec: list[int], dtype: torch.dtype
+) -> torch.Tensor:
+    check_devices(ids, packed)
+    return packed.new_empty((*ids.shape, spec[2]), dtype=dtype)
+
+
 def experts_output(x: torch.Tensor, *others: object) -> torch.Tensor:
     check_devices(x, *(other for other in others if isinstance(other, torch.Tensor)))
     return x.new_empty(x.shape)

@@ -124,3 +124,9 @@ def padding_outputs(layer: nn.Module) -> int:
     """The last outputs of a merged layer that no checkpoint fills. They came after 0.26."""
     is_linear = isinstance(layer, __getattr__("LinearBase"))
     return int(getattr(layer, "padding_size", 0)) if is_linear else 0
+
+
+def look_up_by_method(layer: Any) -> None:
+    """Newer embeddings have a fused kernel, which reads a float weight."""
+    if hasattr(layer, "use_fused_embedding"):
+        layer.use_fused_embedding = False

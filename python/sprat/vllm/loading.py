@@ -115,7 +115,9 @@ class Loading:
         """A new head, if the model has one that shares the embedding's weight."""
         for owner in self._model.modules():
             tied: Any = getattr(owner, "lm_head", None)
-            if (receiver := receivers.get(getattr(tied, "weight", None))) and not receiver.is_head:  # type: ignore[arg-type]
+            if (
+                receiver := receivers.get(tied and tied._parameters.get("weight"))
+            ) and not receiver.is_head:
                 owner.lm_head = head = copy.copy(tied)
                 head._parameters, head._modules = dict(head._parameters), dict(head._modules)
                 head.__class__, head.weight = compat.ParallelLMHead, receiver.twin()
@@ -130,8 +132,7 @@ class Loading:
                 return Piece(self._request.quantize(weight.to(like.device, like.dtype)))
             return Piece(weight)
         assert self._scheme
-        is_embedding = isinstance(layer, compat.VocabParallelEmbedding) and not receiver.is_head
-        kinds = ("Embedding" if is_embedding else "Linear", "Module")
+        kinds = ("Embedding" if receiver.is_table else "Linear", "Module")
         names = [source.name, *self._names_in_transformers(source.name)]
         saved = SavedLayer(source.parts, (source.outputs, receiver.inputs), names, kinds)
         decoded = self._scheme.decode(saved)
@@ -154,16 +155,36 @@ class Loading:
         shares_cache = bool(getattr(config.model_config.hf_text_config, "num_kv_shared_layers", 0))
         for receiver in receivers:
             receiver.finish(shares_cache if receiver.has_placeholder else may_borrow)
+            if receiver.table:
+                self._install_table(receiver.weight, receiver.table)
         for name, module in self._model.named_modules() if loaded and not may_borrow else ():
             for key, _ in module.named_parameters(name, recurse=False):
                 is_checked = hasattr(module, "quant_method") or ".sprat." in key
                 if not is_checked and key not in loaded:  # type: ignore[operator]
                     raise ValueError(f"the checkpoint lacks tensor {key}")
-        if self._request and self._request.takes_heads:
-            self._untied_head({receiver.weight: receiver for receiver in receivers})
-            for head in filter(_is_head, list(self._model.modules())):
-                self._install(head, head.weight.data)
+        if self._request:
+            self._quantize_vocabulary(self._request, {r.weight: r for r in receivers})
         self._report()
+
+    def _quantize_vocabulary(self, request: Request, receivers: dict[Any, Receiver]) -> None:
+        """vLLM builds embeddings and heads in float, and has loaded them so."""
+        keeps_tie = request.table_scheme and not request.skips(["lm_head"])
+        if (request.takes_heads or request.table_scheme) and not keeps_tie:
+            self._untied_head(receivers)
+        for weight, receiver in receivers.items() if request.table_scheme else ():
+            if receiver.is_table and request.takes(receiver.layer):
+                table = Piece(request.quantize_table(weight.data))
+                self._install_table(weight, Shard([table], weight.dtype))
+        heads: list[Any] = [*filter(_is_head, self._model.modules())]
+        for head in heads if request.takes_heads else ():
+            if not hasattr(head, "sprat"):
+                self._install(head, head.weight.data)
+
+    def _install_table(self, weight: torch.Tensor, table: Shard) -> None:
+        """In the embedding, and in a head that is tied to it."""
+        for layer in list(self._model.modules()):
+            if layer._parameters.get("weight") is weight:
+                install(layer, table)
 
     def _install(self, layer: Any, weight: torch.Tensor) -> None:
         assert self._request

@@ -55,6 +55,9 @@ class SpratLinearMethod(LinearMethodBase):  # type: ignore[misc]
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         return layer.sprat(x, bias)
 
+    def embedding(self, layer: Any, ids: torch.Tensor) -> Any:
+        return layer.sprat.look_up(ids)
+
 
 @functools.cache
 def watch_for_models() -> None:

@@ -17,6 +17,7 @@ from sprat.vllm.sources import Markers, Source
 
 # From a source, the receiver that it came to, and the id of its place in a merged layer.
 Decoder = Callable[[Source, "Receiver", Any], Piece]
+_DEQUANTIZED = "sprat dequantizes some weights, for want of a kernel"
 
 
 class Receiver:
@@ -27,6 +28,8 @@ class Receiver:
         self.weight, self._load = layer.weight, layer.weight.weight_loader
         self.has_placeholder = isinstance(layer.quant_method, SpratLinearMethod)
         self.is_head = isinstance(layer, compat.ParallelLMHead)
+        self.is_table = isinstance(layer, compat.VocabParallelEmbedding) and not self.is_head
+        self.table: Shard | None = None  # Installed last, when it is known what is tied to it.
         self.inputs = int(getattr(layer, "input_size", self.weight.shape[1]))
         self.is_done = False
         self._pieces: dict[int, Piece] = {}  # By their first outputs.
@@ -99,12 +102,15 @@ class Receiver:
         whole = self._decode(source, self, shard_id[0] if shard_id else None)
         if isinstance(whole.weight, torch.Tensor):
             return cut(whole, rows, inputs, device)
-        if not (self.has_placeholder or self.is_head):
-            log.warning_once("sprat dequantizes some weights, for want of a kernel")
+        if not (self.has_placeholder or self.is_head or self.is_table):
+            log.warning_once(_DEQUANTIZED)
             return cut(Piece(whole.weight.dequantize(dtype)), rows, inputs, device)
         try:
             piece: Any = cut(whole, rows, inputs, device)
             if best_backend(piece.weight.spec, device, dtype) == REFERENCE:
+                if self.is_table:
+                    log.warning_once(_DEQUANTIZED)
+                    return Piece(piece.weight.dequantize(dtype))
                 raise UnsupportedError(refusals_on_device(piece.weight.spec, device, dtype))
             return piece  # type: ignore[no-any-return]
         except UnsupportedError as error:
@@ -140,6 +146,8 @@ class Receiver:
             self.weight.data = torch.cat(floats).to(self.weight.dtype)
             if self.has_placeholder:
                 layer.quant_method = compat.UnquantizedLinearMethod()
+        elif self.is_table:
+            self.table = Shard(pieces, self.weight.dtype)
         else:
             install(layer, Shard(pieces, self.weight.dtype))
 
@@ -148,4 +156,5 @@ def install(layer: Any, shard: Shard) -> None:
     if not isinstance(layer.quant_method, SpratLinearMethod):
         layer.quant_method = SpratLinearMethod(None)
     layer._parameters.pop("weight", None)
+    compat.look_up_by_method(layer)
     layer.sprat, layer.weight = shard, shard.weight_view()

@@ -17,8 +17,8 @@ class Request:
             self._config = SpratConfig(**options)
         except TypeError as error:
             raise ValueError(f"the options for sprat are {options!r}: {error}") from None
-        skip = self._config.skip
-        self._merged, self._skip = merged, [skip] if isinstance(skip, str) else skip
+        self._merged, self._skip = merged, self._config.skip
+        self.table_scheme = self._config._table_scheme()
         self._names = {module: name for name, module in model.named_modules()}
         known = [n for module in self._names for n in self._names_of(module, None)]
         for pattern in self._skip or ():
@@ -30,14 +30,19 @@ class Request:
         self._in_float = {m for module in kept for m in module.modules() if not self.takes_heads}
 
     def takes(self, layer: nn.Module, shard_id: Any = None) -> bool:
-        names = self._names_of(layer, shard_id)
-        is_skipped = any(choice.matches(names, pattern) for pattern in self._skip or ())
-        return layer not in self._in_float and not is_skipped
+        return layer not in self._in_float and not self.skips(self._names_of(layer, shard_id))
+
+    def skips(self, names: list[str]) -> bool:
+        return any(choice.matches(names, pattern) for pattern in self._skip or ())
 
     def quantize(self, weight: torch.Tensor) -> QuantizedWeight:
         config = self._config
         options = config._options()
         return QuantizedWeight.from_float(weight, config.format, prune=config.prune, **options)
+
+    def quantize_table(self, weight: torch.Tensor) -> QuantizedWeight:
+        assert self.table_scheme
+        return QuantizedWeight.from_float(weight, **self.table_scheme.options())
 
     def _names_of(self, layer: nn.Module, shard_id: Any) -> list[str]:
         name = self._names.get(layer, "lm_head")

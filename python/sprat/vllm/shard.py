@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +64,11 @@ class Shard(nn.Module):
             return _multiply(self.layers[0], x, bias)
         biases = [None] * len(self.widths) if bias is None else bias.split(self.widths)
         return torch.cat([*map(_multiply, self.layers, [x] * len(biases), biases)], -1)
+
+    def look_up(self, ids: torch.Tensor) -> torch.Tensor:
+        """For an embedding, which is in one piece."""
+        layer: Any = self.layers[0]
+        return layer._look_up(ids)  # type: ignore[no-any-return]
 
     def weight_view(self) -> torch.Tensor:
         """For code that reads `layer.weight`, mostly for its device."""

@@ -1,5 +1,7 @@
 """What the layouts of FP8 and NVFP4 share."""
 
+from typing import Any
+
 import torch
 
 from sprat.checkpoints.schemes.base import FLOATS, Decoded, SavedLayer
@@ -15,7 +17,7 @@ _SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
 
 def block_of(settings: Settings, key: str) -> tuple[int, int]:
     """Its channels and its inputs."""
-    block = settings.get(key)
+    block: Any = settings.get(key)
     block = [*map(int, block.split("x"))] if isinstance(block, str) else block
     is_pair = isinstance(block, list | tuple) and len(block) == 2
     if not (is_pair and all(type(size) is int and size > 0 for size in block)):
