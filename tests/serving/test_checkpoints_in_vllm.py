@@ -157,6 +157,17 @@ def test_fp8_weights_keep_their_16_bit_inputs(tmp_path):
         assert error_of(llm, "ct-fp8-channel") < BF16_ERROR
 
 
+def test_the_scales_of_a_quantized_cache_go_to_vllm(tmp_path, monkeypatch):
+    # vLLM would want AVX-512, though no attention is run.
+    monkeypatch.setattr("vllm.v1.attention.backends.cpu_attn._get_attn_isa", lambda *_, **__: "vec")
+    shutil.copytree(FIXTURES / "modelopt-fp8", tmp_path, dirs_exist_ok=True)
+    set_quantization(kv_cache_scheme={"dynamic": False, "num_bits": 8, "type": "float"})(tmp_path)
+    scales = {f"model.layers.0.self_attn.{x}_proj.{x}_scale": torch.tensor(0.25) for x in "kv"}
+    edit_tensors(lambda tensors: tensors.update(scales))(tmp_path)
+    with engine(tmp_path, quantization="sprat", kv_cache_dtype="fp8") as llm:
+        assert float(model_in(llm).model.layers[0].self_attn.attn._k_scale) == 0.25
+
+
 def without(name):
     return edit_tensors(lambda tensors: [tensors.pop(key) for key in [*tensors] if name in key])
 

@@ -18,6 +18,7 @@ if compat.is_too_old():
 
 log = compat.init_logger("vllm.sprat")  # vLLM shows only the loggers under its own.
 _ADDED_BY_VLLM = ("total_num_heads", "total_num_kv_heads")
+_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 # vLLM passes over these methods' settings where it does not know them.
 _NEVER_LEFT_TO_VLLM = (METHOD, "gptq", "awq", "auto-round")
 
@@ -87,7 +88,7 @@ class SpratQuantizationConfig(QuantizationConfig):  # type: ignore[misc]
         is_attention = not isinstance(layer, compat.VocabParallelEmbedding)
         return (
             self.own.get_quant_method(layer, prefix)
-            if is_attention and self.kv_cache_scheme
+            if is_attention and self.quantizes_cache
             else None
         )
 
@@ -110,12 +111,19 @@ class SpratQuantizationConfig(QuantizationConfig):  # type: ignore[misc]
         return method
 
     @property
+    def quantizes_cache(self) -> bool:
+        """A quantized KV cache is vLLM's to run."""
+        saved = self._saved or {}
+        parts = (saved, saved.get("quantization", {}))
+        return any(part.get(key) for part in parts for key in _CACHE_KEYS)
+
+    @property
     def kv_cache_scheme(self) -> Any:
-        """A quantized KV cache is vLLM's to run, and its attention asks for this."""
-        return (self._saved or {}).get("kv_cache_scheme") and self.own.kv_cache_scheme
+        """Its attention asks for this."""
+        return getattr(self.own, "kv_cache_scheme", None) if self.quantizes_cache else None
 
     def get_cache_scale_mapper(self) -> Any:
-        return (self.own if self.kv_cache_scheme else QuantizationConfig).get_cache_scale_mapper()
+        return (self.own if self.quantizes_cache else QuantizationConfig).get_cache_scale_mapper()
 
     @functools.cached_property
     def own(self) -> Any:

@@ -100,7 +100,7 @@ class Loading:
     def _marked(self, weights: Weights, markers: Markers, receivers: Any) -> Iterator[Any]:
         has_experts = any(isinstance(m, compat.RoutedExperts) for m in self._model.modules())
         left_to_vllm = [r"\.experts\."] * has_experts
-        left_to_vllm += [r"\.[kv]_proj\.output_"] * bool(self._config.kv_cache_scheme)
+        left_to_vllm += [r"\.[kv]_proj\.output_"] * self._config.quantizes_cache
         is_gpt2 = self._vllm_config.model_config.hf_config.model_type == "gpt2"
         for key, value in quantized_last(weights, self._scheme, left_to_vllm):
             if not isinstance(value, Source):
