@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 from sprat import ops
 from sprat.formats.table import formats
 from sprat.formats.weight import QuantizedWeight
+from sprat.integrations.export import export
 from sprat.integrations.load import load
-from sprat.integrations.registration import register_with_transformers
+from sprat.integrations.registration import register_plugins
 from sprat.integrations.save import save
 from sprat.nn.embedding import Embedding
 from sprat.nn.experts import Experts
@@ -29,6 +30,7 @@ __all__ = [
     "SpratConfig",
     "backends",
     "explain",
+    "export",
     "formats",
     "load",
     "ops",
@@ -48,4 +50,4 @@ def __getattr__(name: str) -> Any:
     return SpratConfig
 
 
-register_with_transformers()
+register_plugins()

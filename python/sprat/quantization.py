@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -13,24 +13,23 @@ from sprat.calibration.batches import calls_of
 from sprat.calibration.experts import calibrated_experts
 from sprat.calibration.hessians import samples_of
 from sprat.calibration.solver import calibrated_weight
-from sprat.calibration.stages import Survey
-from sprat.formats.checks import check_float_weight, check_pruning
+from sprat.calibration.stages import Stage, Survey
+from sprat.formats.checks import check_float_weight
 from sprat.formats.experts import ExpertWeights
-from sprat.formats.scheme import GroupSize, Scheme
-from sprat.formats.spec import WeightSpec
+from sprat.formats.scheme import GroupSize
 from sprat.formats.weight import QuantizedWeight, quantize_weight
 from sprat.nn import choice, swap
-from sprat.nn.float_experts import FloatExperts
-from sprat.nn.float_layers import float_weight, is_replaceable
+from sprat.nn.float_layers import is_replaceable
+from sprat.nn.recipe import Formats, Recipe
 from sprat.nn.replaceable import Replaceable
-from sprat.nn.tables import Tables, table_scheme
+from sprat.nn.tables import Tables
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize(
     model: Model,
-    format: str = "w4a16",
+    format: Formats = "w4a16",
     *,
     group_size: GroupSize = "auto",
     zero_point: bool | None = None,
@@ -51,6 +50,8 @@ def quantize(
     whole dotted parts, anywhere in the path, and may hold `*`: "layers.0", "layers.*.mlp". With
     `skip=[]`, heads and routers are quantized too. If any layer is refused, none is replaced.
 
+    `format` may map such names to formats, as in `{"*": "w4a16", "down_proj": "w8a16"}`.
+
     `embeddings` is True, or a format of their own, to replace the embeddings of tokens by
     `sprat.Embedding` too. A head that is tied to them is then quantized, and stays tied.
 
@@ -58,90 +59,119 @@ def quantize(
     them, weights are rounded by GPTQ and pruned by SparseGPT. Without, a 2:4 format needs weights
     that are 2:4 already, or `prune="magnitude"`. A progress bar is shown by default if calibrating.
     """
-    options: dict[str, Any] = {
+    options = {
         "group_size": group_size,
         "zero_point": zero_point,
         "element": element,
         "input_element": input_element,
     }
-    check_pruning(None, Scheme.of(format, **options), prune)
+    recipe = Recipe(format, options, skip, embeddings, prune)
     if not isinstance(model, nn.Module) or is_replaceable(model):
         raise TypeError("quantize takes a model; for one layer, use sprat.Linear.from_linear")
-    # Only names are held, so that each float weight is freed as soon as it is replaced.
-    patterns = choice.patterns_of(skip)
-    tables = Tables(model, table_scheme(embeddings, format, options), patterns)
-    layers = choice.layers_to_replace(model, patterns, tables.names)
-    specs = {}
-    for name in layers:
-        with swap.naming(name):
-            swap.check_swappable(model, name)
-            specs[name] = [_checked_spec(w, format, options) for w in _weights_at(model, name)]
-    choice.warn_of_float_experts(model)
-
+    job = Job(model, recipe)
+    job.check_values(job.layers)
     shown = calibration is not None if progress is None else progress
     with torch.no_grad(), _evaluating(model):
         survey = None
-        if calibration is not None and layers:
-            survey = Survey(model, list(layers), calls_of(model, calibration), shown)
-        for name in layers:
-            if survey is None or name not in survey.reached:
-                with swap.naming(f"{name}, which no calibration batch reaches" if survey else name):
-                    _check_pruning(_weights_at(model, name), specs[name][0].scheme, prune)
-        swap.untie(model, {model.get_submodule(name) for name in layers})
-        weights = _quantized_weights(model, specs, survey)
-        title = f"Quantizing to {format}"
-        for name, quantized in tqdm(weights, title, len(layers), unit="layer", disable=not shown):
-            swap.replace(model, layers[name], quantized)
-        tables.quantize()
+        if calibration is not None and job.layers:
+            survey = Survey(model, list(job.layers), calls_of(model, calibration), shown)
+        reached = survey.reached if survey else set()
+        job.check_pruning([name for name in job.layers if name not in reached], bool(survey))
+        job.untie()
+        total, title = len(job.layers), f"Quantizing to {recipe}"
+        with tqdm(desc=title, total=total, unit="layer", disable=not shown) as job.progress:
+            for stage in survey.stages() if survey else []:
+                job.calibrate(stage)
+            if survey:
+                warn_of_unreached(job.left)
+            job.round_to_nearest(list(job.left))
+        job.tables.quantize()
     return model
 
 
-def _weights_at(model: nn.Module, name: str) -> list[torch.Tensor]:
-    return [*Replaceable(model.get_submodule(name)).weights().values()]
+class Job:
+    """The layers of a model that are to be quantized, and the steps that do it.
 
+    Only names are held, so that each float weight is freed as soon as it is replaced.
+    """
 
-def _checked_spec(weight: torch.Tensor, format: str, options: dict[str, Any]) -> WeightSpec:
-    spec = WeightSpec.for_float(weight, format, options)
-    check_float_weight(weight, spec.scheme)
-    return spec
+    progress: Any = None
 
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self._model, self._recipe, self.tables = model, recipe, Tables(model, recipe)
+        self.layers = choice.layers_to_replace(model, recipe, self.tables.names)
+        self.left = {}  # The specs of each layer's weights, until it is replaced.
+        for name, names in self.layers.items():
+            with swap.naming(name):
+                swap.check_swappable(model, name)
+                layer = self._layer(name)
+                weights = layer.weights().items()
+                self.left[name] = [recipe.spec_of(layer.names_of(p, names), w) for p, w in weights]
+        choice.warn_of_float_experts(model)
 
-def _check_pruning(weights: list[torch.Tensor], scheme: Scheme, prune: str | None) -> None:
-    for weight in weights:
-        check_pruning(weight, scheme, prune)
+    def check_values(self, names: Iterable[str]) -> None:
+        for name in names:
+            with swap.naming(name):
+                for weight, spec in self._weights_and_specs(name):
+                    check_float_weight(weight, spec.scheme)
 
+    def check_pruning(self, names: Iterable[str], is_calibrating: bool) -> None:
+        """For layers that will be rounded to nearest."""
+        for name in names:
+            with swap.naming(name + ", which no calibration batch reaches" * is_calibrating):
+                for weight, spec in self._weights_and_specs(name):
+                    self._recipe.check_pruning(weight, spec)
 
-def _quantized_weights(
-    model: nn.Module, specs: dict[str, list[WeightSpec]], survey: Survey | None
-) -> Iterator[tuple[str, QuantizedWeight | ExpertWeights]]:
-    """The caller replaces each layer at once, so that later ones are calibrated on its output."""
-    left = dict(specs)
-    for stage in survey.stages() if survey else []:
-        samples = samples_of(model, stage)
+    def untie(self) -> None:
+        swap.untie(self._model, {*map(self._model.get_submodule, self.layers)})
+
+    def calibrate(self, stage: Stage) -> None:
+        """Replaces those of its layers that get any input."""
+        samples = samples_of(self._model, stage)
         for name in list(samples):
             with swap.naming(name):
-                weight = _calibrated(model.get_submodule(name), samples.pop(name), left.pop(name))
-            yield name, weight
-    if survey and left:
+                weight = self._calibrated(name, samples.pop(name))
+            self._replace(name, weight)
+
+    def round_to_nearest(self, names: Iterable[str]) -> None:
+        for name in names:
+            weights = [quantize_weight(*pair) for pair in self._weights_and_specs(name)]
+            self._replace(name, self._layer(name).joined(weights))
+
+    def leave_blank(self, names: Iterable[str]) -> None:
+        """Replaces them by quantized layers with no values, for a state dict to fill."""
+        for name in names:
+            pairs = self._weights_and_specs(name)
+            weights = [quantize_weight(weight.to("meta"), spec) for weight, spec in pairs]
+            self._model.get_submodule(name).to("meta")
+            self._replace(name, self._layer(name).joined(weights))
+
+    def _replace(self, name: str, weight: QuantizedWeight | ExpertWeights) -> None:
+        swap.replace(self._model, self.layers[name], weight)
+        del self.left[name]
+        if self.progress is not None:
+            self.progress.update()
+
+    def _calibrated(self, name: str, samples: Any) -> QuantizedWeight | ExpertWeights:
+        if floats := self._layer(name).experts:
+            return calibrated_experts(floats, samples, self.left[name])
+        ((weight, spec),) = self._weights_and_specs(name)
+        return calibrated_weight(weight, samples, spec)
+
+    def _layer(self, name: str) -> Replaceable:
+        return Replaceable(self._model.get_submodule(name))
+
+    def _weights_and_specs(self, name: str) -> list[tuple[torch.Tensor, Any]]:
+        return [*zip(self._layer(name).weights().values(), self.left[name], strict=True)]
+
+
+def warn_of_unreached(names: Collection[str]) -> None:
+    if names:
         warnings.warn(
-            f"sprat: no calibration batch reaches {len(left)} layers, such as {next(iter(left))}, "
-            "so they are quantized without calibration",
+            f"sprat: no calibration batch reaches {len(names)} layers, such as "
+            f"{next(iter(names))}, so they are quantized without calibration",
             stacklevel=1,
         )
-    for name, its_specs in left.items():
-        yield name, _nearest(Replaceable(model.get_submodule(name)), its_specs)
-
-
-def _nearest(layer: Replaceable, specs: list[WeightSpec]) -> QuantizedWeight | ExpertWeights:
-    return layer.joined([*map(quantize_weight, layer.weights().values(), specs)])
-
-
-def _calibrated(
-    module: nn.Module, samples: Any, specs: list[WeightSpec]
-) -> QuantizedWeight | ExpertWeights:
-    if floats := FloatExperts.of(module):
-        return calibrated_experts(floats, samples, specs)
-    return calibrated_weight(float_weight(module), samples, specs[0])
 
 
 @contextlib.contextmanager

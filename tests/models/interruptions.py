@@ -72,4 +72,8 @@ def room_for(size):
 def contents(folder):
     """Of each file that a reader would find there, apart from a save's own work."""
     paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return {str(name): (folder / name).read_bytes() for name in paths if name.parts[0] != ".saving"}
+    return {
+        str(name): (folder / name).read_bytes()
+        for name in paths
+        if not name.parts[0].endswith(".saving")
+    }

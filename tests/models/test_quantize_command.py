@@ -62,7 +62,7 @@ def test_options_reach_the_layers_and_nothing_is_overwritten_unasked(floats, tmp
     ("arguments", "words"),
     [
         (["./nowhere", "out"], "no folder ./nowhere"),
-        (["floats", "floats", "--overwrite"], "float weights would be lost"),
+        (["floats", "floats", "--overwrite"], "weights would be lost"),
         (["floats", "floats/config.json/out"], "is a file, not a folder"),
         (["floats", "out", "--format=fp8-2:4"], "not 2:4"),
         (["floats", "out", "--calibration=absent.txt"], "absent.txt"),
@@ -70,7 +70,7 @@ def test_options_reach_the_layers_and_nothing_is_overwritten_unasked(floats, tmp
         (["floats", "out", f"--calibration={TESTS.parent}/LICENSE"], "has no tokenizer"),
         (["floats", "out", "--calibration=floats/config.json"], 'must have "text" or "messages"'),
         (["floats", "out", "--skip=lm_haed"], "'lm_haed', which is not in the model"),
-        (["floats", ".", "--overwrite"], "float weights would be lost"),
+        (["floats", ".", "--overwrite"], "weights would be lost"),
     ],
 )
 def test_a_refusal_leaves_nothing_behind(floats, arguments, words, monkeypatch, capsys):

@@ -19,6 +19,7 @@ ROUNDED_INPUTS = 0.03
         ({"format": "w4a16-2:4", "prune": "magnitude", "skip": []}, 9),
         ({"format": "w8a8"}, 8),
         ({"format": "nf4", "embeddings": "w3a16"}, 9),
+        ({"format": {"*": "w4a16", "k_proj": "w8a16", "lm_head": "fp6"}}, 13),
         ({"embeddings": True, "skip": ["lm_head"]}, 9),
     ],
     ids=str,

@@ -30,6 +30,8 @@ def samples_of(model: nn.Module, stage: Stage) -> dict[str, Any]:
     def add(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = layer_input(args, kwargs)
         x = x.reshape(-1, x.shape[-1]).float()
+        if len(x) == 0:
+            return
         if name not in samples:
             samples[name] = Hessian(x.new_zeros(x.shape[1], x.shape[1]))
         samples[name].matrix.addmm_(x.T, x)

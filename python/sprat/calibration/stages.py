@@ -20,7 +20,10 @@ from sprat.calibration.batches import Call
 @dataclass(frozen=True)
 class Stage:
     layers: list[str]
-    run: Callable[[], None]  # Passes every batch through those layers.
+    # Passes every batch through those layers. Given a count, it takes the first few, and returns
+    # their outputs.
+    run: Callable[..., Any]
+    block: str = ""  # That holds the layers, and that `run` calls.
 
 
 class Survey:

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import sprat
-from sprat.cli import demo, doctor, modulefile, quantize, selftest
+from sprat.cli import demo, doctor, export, modulefile, quantize, run, selftest
 from sprat.cli.bench import command as bench
 
 _COMMANDS = {
     "demo": demo,
     "quantize": quantize,
+    "export": export,
+    "run": run,
     "doctor": doctor,
     "selftest": selftest,
     "bench": bench,

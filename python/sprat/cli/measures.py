@@ -8,10 +8,12 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 WINDOW_TOKENS = 512
 _WINDOWS = 4
 _CALIBRATION_WINDOWS = 32
+_LOSS_TOKENS = 32
 _SAME_PARAGRAPH = 40  # Characters at its start.
 
 
@@ -49,10 +51,19 @@ def windows_of(tokenizer: Any, text: str, count: int, tokens: int) -> torch.Tens
     return torch.tensor(ids[:needed]).unfold(0, tokens, tokens)
 
 
-@torch.inference_mode()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
-    losses = [float(model(ids, labels=ids).loss) for ids in windows.to(model.device).split(1)]
-    return math.exp(sum(losses) / len(losses))
+    return math.exp(statistics.mean(loss_of(model, window) for window in windows))
+
+
+@torch.no_grad()
+def loss_of(model: Any, window: torch.Tensor) -> float:
+    """A few tokens at a time, since all of the logits in fp32 could outweigh a block."""
+    ids = window.to(model.device)
+    logits = model(ids[None], use_cache=False).logits[0, :-1]
+    pairs = zip(logits.split(_LOSS_TOKENS), ids[1:].split(_LOSS_TOKENS), strict=True)
+    return sum(float(F.cross_entropy(x.float(), y, reduction="sum")) for x, y in pairs) / len(
+        logits
+    )
 
 
 @torch.inference_mode()

@@ -14,8 +14,18 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_ELEMENTS}
 def add_layer_arguments(
     parser: argparse.ArgumentParser,
     default_dtype: str = "bfloat16, or float16 on GPUs older than 8.0",
+    by_name: bool = False,
 ) -> None:
-    parser.add_argument("--format", default="w4a16", choices=sprat.formats())
+    if by_name:
+        parser.add_argument(
+            "--format",
+            action="append",
+            metavar="[NAME=]FORMAT",
+            help="for all layers (default: w4a16), or those with this name; may be repeated. "
+            f"One of {', '.join(sprat.formats())}",
+        )
+    else:
+        parser.add_argument("--format", default="w4a16", choices=sprat.formats())
     parser.add_argument(
         "--group-size",
         type=_group_size,
@@ -45,6 +55,16 @@ def scheme_of(
         input_element=options.input_element,
         preferred=FLOAT_ELEMENTS[dtype],
     )
+
+
+def formats_of(options: argparse.Namespace) -> str | dict[str, str]:
+    formats: dict[str, str] = {}
+    for argument in options.format or []:
+        name, _, format = argument.rpartition("=")
+        if formats.setdefault(name or "*", format) != format:
+            raise ValueError(f"--format gives {name or 'all layers'} two formats")
+    formats.setdefault("*", "w4a16")
+    return formats if len(formats) > 1 else formats["*"]
 
 
 def device_of(options: argparse.Namespace) -> torch.device:

@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, weight_files
+from sprat.checkpoints.opening import SETTINGS_FILES
 from sprat.checkpoints.publishing import WORK_FOLDER
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY, is_manifest
 
@@ -40,6 +41,11 @@ def files_to_copy(source: Path, out: Path) -> list[Path]:
     return [n for n in names if n not in own and not _is_any(n, [*OTHER_RUNTIMES, *_WEIGHTS])]
 
 
+def is_settings(name: Path) -> bool:
+    """Whether it says how a model was quantized."""
+    return str(name) in SETTINGS_FILES
+
+
 def copy_files(source: Path, names: Iterable[Path], folder: Path) -> None:
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -64,11 +70,23 @@ def files_of_earlier_model(out: Path) -> list[Path]:
     ]
 
 
-def check_source_is_safe(source: Path, out: Path) -> None:
+def check_destination(source: Path, out: Path, overwrite: bool) -> None:
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file, not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} is not writable")
+    _check_source_is_safe(source, out)
+    is_taken = any(path.exists() and not path.name.endswith(WORK_FOLDER) for path in out.glob("*"))
+    if is_taken and not overwrite:
+        raise FileExistsError(f"{out} is not empty; give --overwrite to replace the model in it")
+
+
+def _check_source_is_safe(source: Path, out: Path) -> None:
     """Raises if writing in `out` could change a file of `source`, or a link on the way to one."""
     out = out.resolve()
     if source.resolve().is_relative_to(out):
-        raise ValueError(f"{out} holds the model itself, whose float weights would be lost")
+        raise ValueError(f"{out} holds the model itself, whose weights would be lost")
     for name in _files_in(source, follow_links=True, apart_from=out):
         path = source / name
         while not path.parent.resolve().is_relative_to(out) and path.is_symlink() and path.exists():

@@ -1,27 +1,36 @@
 """Quantize a transformers model, and save it."""
 
 import argparse
-import os
+import functools
+import hashlib
+import math
+import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import sprat
-from sprat.checkpoints.publishing import WORK_FOLDER, publishing
+from sprat.checkpoints.folders import CONFIG_FILE, weight_files
+from sprat.checkpoints.publishing import publishing
 from sprat.cli import measures, other_files, texts
-from sprat.cli.options import add_layer_arguments, device_of, dtype_of, positive, scheme_of
-from sprat.cli.sources import open_float_model, open_tokenizer, source_folder
+from sprat.cli.options import add_layer_arguments, device_of, dtype_of, formats_of, positive
+from sprat.cli.resuming import work_folder
+from sprat.cli.sources import open_float_checkpoint, open_tokenizer, source_folder
 from sprat.cli.tables import print_changes
-from sprat.formats.checks import check_pruning
-from sprat.integrations.save import SHARD_SIZE, write
-from sprat.nn.tables import table_scheme
+from sprat.integrations.load import naming
+from sprat.integrations.paging import PagedModel
+from sprat.nn.recipe import Recipe
+from sprat.streaming import Streaming
+
+_FORMAT_OPTIONS = ("group_size", "zero_point", "element", "input_element")
+_DECISIVE_OPTIONS = (*_FORMAT_OPTIONS, "format", "dtype", "skip", "drop", "embeddings", "prune")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub name or a folder")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    add_layer_arguments(parser, default_dtype="the model's own")
+    add_layer_arguments(parser, default_dtype="the model's own", by_name=True)
     parser.add_argument(
         "--zero-point", action=argparse.BooleanOptionalAction, help="default: the format's"
     )
@@ -66,14 +75,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     # All that can be refused is, before the slow part.
-    device, dtype, out = device_of(options), dtype_of(options), options.out.expanduser()
-    check_pruning(None, scheme_of(options, torch.bfloat16, options.zero_point), options.prune)
-    table_scheme(options.embeddings, options.format, {})
+    device, out = device_of(options), options.out.expanduser()
+    settings = {name: getattr(options, name) for name in _FORMAT_OPTIONS}
+    recipe = Recipe(formats_of(options), settings, options.skip, options.embeddings, options.prune)
     samples = texts.read_samples(options.calibration) if options.calibration else None
     source = source_folder(options.model)
-    _check_destination(source, out, options.overwrite)
+    other_files.check_destination(source, out, options.overwrite)
 
-    model = open_float_model(source, dtype, options.drop).to(device)
+    checkpoint = open_float_checkpoint(source, options.drop)
+    with naming(source):
+        paged = PagedModel(checkpoint, device, dtype_of(options))
+    model = paged.model
     scored = not options.no_perplexity and measures.is_causal(model)
     tokenizer = open_tokenizer(source, model.config) if scored or samples is not None else None
     scored, calibration = scored and tokenizer is not None, None
@@ -82,43 +94,36 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError(f"{options.model} has no tokenizer, so it cannot be given text")
         text, window = texts.text_of(samples, tokenizer), measures.window_for(model)
         calibration = measures.windows_of(tokenizer, text, options.calibration_windows, window)
-    before = _measure(model, tokenizer if scored else None)
-    sprat.quantize(
-        model,
-        **scheme_of(options, model.dtype, options.zero_point).options(),
-        skip=options.skip,
-        embeddings=options.embeddings,
-        calibration=calibration,
-        prune=options.prune,
-        progress=True,
-    )
-    copied = other_files.files_to_copy(source, out)
-    with publishing(out, other_files.files_of_earlier_model) as staging:
-        notes = {other_files.COPIED_KEY: [*map(str, copied)]}
-        write(model, staging, notes=notes, max_shard_size=SHARD_SIZE)
-        other_files.copy_files(source, copied, staging)
-    print(f"Saved {out}")
-    print_changes(options.format, before, _measure(model, tokenizer if scored else None))
+    streaming = Streaming(paged, recipe)
+    before = _measure(streaming, model, tokenizer if scored else None)
+    fingerprint = _fingerprint(options, source, calibration)
+    with work_folder(out, fingerprint, is_costly=calibration is not None) as work:
+        streaming.quantize(work, calibration)
+        copied = other_files.files_to_copy(source, out)
+        with publishing(out, other_files.files_of_earlier_model) as staging:
+            streaming.write(staging, {other_files.COPIED_KEY: [*map(str, copied)]})
+            other_files.copy_files(source, copied, staging)
+        print(f"Saved {out}")
+        after = _measure(streaming, model, tokenizer if scored else None)
+    print_changes(str(recipe), before, after)
     if not scored and not options.no_perplexity:
         print("Perplexity is measured only for causal language models that have a tokenizer.")
 
 
-def _check_destination(source: Path, out: Path, overwrite: bool) -> None:
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file, not a folder")
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(f"{nearest} is not writable")
-    other_files.check_source_is_safe(source, out)
-    is_taken = any(path.exists() and path.name != WORK_FOLDER for path in out.glob("*"))
-    if is_taken and not overwrite:
-        raise FileExistsError(f"{out} is not empty; give --overwrite to replace the model in it")
+def _fingerprint(options: argparse.Namespace, source: Path, windows: torch.Tensor | None) -> str:
+    """Of all that decides a block's codes."""
+    paths = [source / CONFIG_FILE, *weight_files(source)]
+    files = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
+    given = [getattr(options, name) for name in _DECISIVE_OPTIONS]
+    tokens = None if windows is None else windows.tolist()
+    return hashlib.sha256(repr((sprat.__version__, files, given, tokens)).encode()).hexdigest()
 
 
-def _measure(model: Any, tokenizer: Any) -> dict[str, float]:
+def _measure(streaming: Streaming, model: Any, tokenizer: Any) -> dict[str, float]:
     figures = {"size (MB)": measures.size_in_bytes(model) / 1e6}
     if tokenizer is not None:
-        print("Measuring perplexity...", flush=True)
         windows = measures.sample_windows(tokenizer, measures.window_for(model))
-        figures["perplexity"] = measures.perplexity(model, windows)
+        functions = [functools.partial(measures.loss_of, model, window) for window in windows]
+        losses = streaming.run(functions, "Measuring perplexity")
+        figures["perplexity"] = math.exp(statistics.mean(losses))
     return figures

@@ -7,18 +7,25 @@ from typing import Any
 import torch
 
 from sprat.checkpoints.folders import local_folder
-from sprat.checkpoints.opening import open_checkpoint
+from sprat.checkpoints.opening import Checkpoint, open_checkpoint
 from sprat.cli.other_files import OTHER_RUNTIMES, TOKENIZER_FILES
 from sprat.integrations.load import model_of, naming
-from sprat.nn.choice import matches
+from sprat.nn.patterns import matches
 
 
 def source_folder(source: str) -> Path:
     return local_folder(source, None, ignore_patterns=OTHER_RUNTIMES)
 
 
-def open_float_model(folder: Path, dtype: torch.dtype | None, drop: Sequence[str] = ()) -> Any:
-    """As the class that saved it. `drop` has patterns of tensors to leave out."""
+def open_float_model(folder: Path, dtype: torch.dtype | None) -> Any:
+    """As the class that saved it."""
+    checkpoint = open_float_checkpoint(folder)
+    with naming(folder):
+        return model_of(checkpoint, torch.device("cpu"), dtype)
+
+
+def open_float_checkpoint(folder: Path, drop: Sequence[str] = ()) -> Checkpoint:
+    """`drop` has patterns of tensors to leave out."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     print(f"Loading {folder}...", flush=True)
@@ -34,7 +41,7 @@ def open_float_model(folder: Path, dtype: torch.dtype | None, drop: Sequence[str
         config = checkpoint.config
         if causal := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(config.get("model_type"))):
             config["architectures"] = [*(config.get("architectures") or []), causal]
-        return model_of(checkpoint, torch.device("cpu"), dtype)
+        return checkpoint
 
 
 def open_tokenizer(folder: Path, config: Any) -> Any:

@@ -42,6 +42,11 @@ def fit_grid(rows: torch.Tensor, spec: WeightSpec, largest: torch.Tensor) -> Gri
     return _grid_type(spec).fit(grouped(rows, spec), spec, largest)
 
 
+def grid_of(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> Grid:
+    names = spec.parts().keys() - {CODES, POSITIONS}
+    return _grid_type(spec)(spec, {name: tensors[name].float().unsqueeze(-1) for name in names})
+
+
 def store_rows(
     tensors: dict[str, torch.Tensor],
     first: int,
@@ -60,10 +65,8 @@ def store_rows(
 
 def unscaled_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """The [N, K] weight before its channel scales and input order, in fp32."""
-    scales = {name: tensors[name] for name in spec.parts()}
-    codes = unpack_bits(scales.pop(CODES).flatten(1), spec.scheme.element.bits, spec.row_codes)
-    positions = scales.pop(POSITIONS, None)
-    grid = _grid_type(spec)(spec, {name: t.float().unsqueeze(-1) for name, t in scales.items()})
+    codes = unpack_bits(tensors[CODES].flatten(1), spec.scheme.element.bits, spec.row_codes)
+    grid, positions = grid_of(spec, tensors), tensors.get(POSITIONS)
     if positions is None:
         return ungrouped(grid.decode(grouped(codes, spec)), spec)
     width = spec.scheme.group_size // 2 if spec.scheme.group_size else spec.row_codes

@@ -7,10 +7,8 @@ from typing import Any, Literal, Self
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from sprat.checkpoints.schemes.manifest import METHOD, is_request
-from sprat.formats.checks import check_pruning
-from sprat.formats.scheme import GroupSize, Scheme
-from sprat.nn.choice import patterns_of
-from sprat.nn.tables import table_scheme
+from sprat.formats.scheme import GroupSize
+from sprat.nn.recipe import Formats, Recipe
 
 
 class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
@@ -23,7 +21,7 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     def __init__(
         self,
-        format: str = "w4a16",
+        format: Formats = "w4a16",
         *,
         group_size: GroupSize = "auto",
         zero_point: bool | None = None,
@@ -36,9 +34,9 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.quant_method, self.format, self.prune = METHOD, format, prune
         self.group_size, self.zero_point = group_size, zero_point
         self.element, self.input_element = element, input_element
-        self.skip, self.embeddings = patterns_of(skip), embeddings
-        check_pruning(None, Scheme.of(format, **self._options()), prune)
-        self._table_scheme()
+        self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
+        self.embeddings = embeddings
+        self._recipe()
 
     @classmethod
     def from_dict(
@@ -55,9 +53,7 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self._manifest or dict(vars(self)))
 
-    def _table_scheme(self) -> Scheme | None:
-        return table_scheme(self.embeddings, self.format, self._options())
-
-    def _options(self) -> dict[str, Any]:
+    def _recipe(self) -> Recipe:
         names = ("group_size", "zero_point", "element", "input_element")
-        return {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in names}
+        return Recipe(self.format, options, self.skip, self.embeddings, self.prune)

@@ -1,8 +1,9 @@
 """`sprat.load`: `from_pretrained`, held to exactly what a checkpoint has."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -53,12 +54,23 @@ def naming(source: object) -> Iterator[None]:
         raise ValueError(f"cannot load {source}: transformers raised {error!r}") from error
 
 
-def model_of(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Any:
-    """Quantized or not. As after `quantize`, nothing marks it as transformers' to restrict."""
+def model_of(
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    defer: Any = None,
+    keys: Iterable[str] | None = None,
+) -> Any:
+    """Quantized or not. As after `quantize`, nothing marks it as transformers' to restrict.
+
+    `defer` is a Choice of deferring.py. With it, only these `keys` need be looked at.
+    """
     from transformers import GenerationConfig
 
     from sprat.integrations.config import SpratConfig
-    from sprat.integrations.quantizer import opened
+    from sprat.integrations.deferring import Deferring
+    from sprat.integrations.quantizer import Opened, opened
+    from sprat.integrations.reading import Reading
 
     kind, options = _class_of(checkpoint), dict[str, Any](quantization_config=SpratConfig())
     check_counts(checkpoint.config, checkpoint)
@@ -70,9 +82,11 @@ def model_of(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | 
     saved = [tensor.get_dtype() for tensor in checkpoint.tensors.values()]
     counts = dict(zip(FLOATS, map(saved.count, ("F32", "F16", "BF16")), strict=True))
     options["dtype"] = dtype or config.dtype or max(counts, key=counts.__getitem__)
-    token = opened.set((checkpoint, device))
+    reading = functools.partial(Deferring, defer, device) if defer else Reading
+    tensors = {key: checkpoint.tensors[key] for key in keys or checkpoint.tensors}
+    token = opened.set(Opened(checkpoint, device, reading))
     try:
-        model = kind.from_pretrained(None, state_dict=checkpoint.tensors, **options)
+        model = kind.from_pretrained(None, state_dict=tensors, **options)
     finally:
         opened.reset(token)
     model.hf_quantizer.remove_quantization_config(model)

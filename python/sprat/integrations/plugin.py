@@ -13,6 +13,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from sprat.checkpoints.opening import take_settings
 from sprat.checkpoints.publishing import publishing
 from sprat.checkpoints.schemes.manifest import METHOD
+from sprat.integrations import dequantizing
 from sprat.integrations.config import SpratConfig
 from sprat.integrations.quantizer import SpratQuantizer
 from sprat.integrations.save import earlier_save, write
@@ -21,6 +22,7 @@ from sprat.nn.packed import PackedLayer
 
 _Model, _get_hf_quantizer = modeling_utils.PreTrainedModel, modeling_utils.get_hf_quantizer
 _save_pretrained, _num_parameters = _Model.save_pretrained, _Model.num_parameters
+_dequantize = _Model.dequantize
 
 
 def get_hf_quantizer(config: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +41,7 @@ def save_pretrained(
 ) -> Any:
     shards.refuse_saving(self)
     has_adapter = getattr(self, "_hf_peft_config_loaded", False)  # Then only that is saved.
-    if has_adapter or not any(isinstance(module, PackedLayer) for module in self.modules()):
+    if has_adapter or not _has_our_layers(self):
         if isinstance(getattr(self.config, "quantization_config", None), SpratConfig):
             self = copy.copy(self)  # A float model may have a quantized one's config.
             self.config = copy.copy(self.config)
@@ -49,7 +51,8 @@ def save_pretrained(
         folder = Path(save_directory)
         outdated = (lambda _: []) if how.get("variant") else earlier_save
         with publishing(folder, outdated) as staging:
-            write(self, staging, *args, **{"repo_id": folder.name} | how)
+            how.setdefault("repo_id", folder.name)
+            write(self, staging, *args, **how)
 
 
 @functools.wraps(_num_parameters)
@@ -59,8 +62,33 @@ def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs
     return _num_parameters(self, only_trainable, *args, **kwargs) + frozen * (not only_trainable)
 
 
+@functools.wraps(_dequantize)
+def dequantize(self: Any, dtype: Any = None) -> Any:
+    if not _has_our_layers(self):
+        return _dequantize(self, dtype)
+    dequantizing.dequantize(self, dtype)
+    if quantizer := getattr(self, "hf_quantizer", None):
+        quantizer.remove_quantization_config(self)
+    return self
+
+
+def _has_our_layers(model: Any) -> bool:
+    return any(isinstance(module, PackedLayer) for module in model.modules())
+
+
+class _HasOurLayers:
+    """An attribute that a model can still be given."""
+
+    def __get__(self, model: Any, kind: Any = None) -> bool:
+        return model is not None and _has_our_layers(model)
+
+
 register_quantization_config(METHOD)(SpratConfig)
 register_quantizer(METHOD)(SpratQuantizer)
 # transformers has no hooks for these. A layer can be swapped in without its model's knowing.
 modeling_utils.get_hf_quantizer = get_hf_quantizer
 _Model.save_pretrained, _Model.num_parameters = save_pretrained, num_parameters
+_Model.dequantize = dequantize
+# PEFT's prepare_model_for_kbit_training knows no method by another attribute. Without it, that
+# would cast the model to float32, which no GPU kernel takes, and turn on no checkpointing.
+_Model.hqq_quantized = _HasOurLayers()

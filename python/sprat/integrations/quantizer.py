@@ -2,9 +2,10 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.quantizers.base import HfQuantizer
 
@@ -14,12 +15,22 @@ from sprat.checkpoints.schemes.manifest import CONFIG_KEY
 from sprat.integrations import completeness
 from sprat.integrations.config import SpratConfig
 from sprat.integrations.quantizing import Quantizing
-from sprat.integrations.reading import Reading, release_temporaries
+from sprat.integrations.reading import Reading
 from sprat.integrations.save import describe
 from sprat.nn import choice, swap
+from sprat.runtime.memory import release_temporaries
 
-# The checkpoint that `sprat.load` has opened for this call of `from_pretrained`, and its device.
-opened: ContextVar[tuple[Any, Any]] = ContextVar("opened", default=(None, None))
+
+class Opened(NamedTuple):
+    """What `sprat.load` has opened for this call of `from_pretrained`."""
+
+    checkpoint: Any = None
+    device: Any = None
+    reading: Callable[[Any, Any], Reading] = Reading
+
+
+_NOTHING = Opened()
+opened = ContextVar("opened", default=_NOTHING)
 
 
 class SpratQuantizer(HfQuantizer):  # type: ignore[misc]
@@ -35,18 +46,22 @@ class SpratQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def update_device_map(self, device_map: Any) -> Any:
         """As an argument, a device would need accelerate."""
-        return {"": opened.get()[1]} if opened.get()[0] else device_map
+        return {"": opened.get().device} if opened.get().checkpoint else device_map
 
     def _process_model_before_weight_loading(self, model: Any, **given: Any) -> None:
         self.pre_quantized = False  # So that transformers reads only when asked, and always casts.
-        request, checkpoint = self.quantization_config, opened.get()[0]
+        request, checkpoint = self.quantization_config, opened.get().checkpoint
         is_whole = checkpoint or type(model).__name__ in (model.config.architectures or ())
         checkpoint = checkpoint or self._open([*map(Path, given.get("checkpoint_files") or [])])
         if checkpoint and is_whole:
             completeness.check_sizes(model, checkpoint)
         if checkpoint and not request._manifest and vars(request) != vars(SpratConfig()):
             warnings.warn("sprat: the checkpoint is quantized, and keeps its formats", stacklevel=1)
-        self._loading = Reading(model, checkpoint) if checkpoint else Quantizing(model, request)
+        self._loading = (
+            opened.get().reading(model, checkpoint)
+            if checkpoint
+            else Quantizing(model, request._recipe())
+        )
         shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         # The one point at which transformers shows what it has and has not found.
         check = functools.partial(self._check, model, shapes, bool(is_whole))

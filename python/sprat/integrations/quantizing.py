@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 
-from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn import choice, swap
+from sprat.nn.recipe import Recipe
 from sprat.nn.replaceable import Replaceable
 from sprat.nn.tables import Tables
 
 
 class Quantizing:
-    def __init__(self, model: Any, request: Any) -> None:
-        self._model, self._request, self._errors = model, request, list[Exception]()
-        names = choice.layers_to_replace(model, request.skip, _tied_to_tables(model, request))
-        self._layers = {name: Replaceable(model.get_submodule(name)) for name in names}
+    def __init__(self, model: Any, recipe: Recipe) -> None:
+        self._model, self._recipe, self._errors = model, recipe, list[Exception]()
+        self._names = choice.layers_to_replace(model, recipe, _tied_to_tables(model, recipe))
+        self._layers = {name: Replaceable(model.get_submodule(name)) for name in self._names}
         ties = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self.bytes_a_weight: dict[str, float] = {}  # Of each that is quantized as it arrives.
         self._weights: dict[str, QuantizedWeight] = {}
@@ -23,7 +23,7 @@ class Quantizing:
         for name, layer in self._layers.items():
             for part, weight in layer.weights().items():
                 with swap.naming(name):
-                    spec = WeightSpec.for_float(weight, request.format, request._options())
+                    spec = recipe.spec_of(layer.names_of(part, self._names[name]), weight)
                 if (key := f"{name}.{part}") not in ties:
                     self.bytes_a_weight[key] = spec.size_in_bytes / weight.shape[-2:].numel()
         choice.warn_of_float_experts(model)
@@ -53,19 +53,19 @@ class Quantizing:
 
     def finish(self) -> None:
         """Once the model is whole, and its ties are made."""
-        Tables(self._model, self._request._table_scheme(), self._request.skip).quantize()
+        Tables(self._model, self._recipe).quantize()
 
     def _quantize(self, key: str, saved: torch.Tensor) -> None:
-        name, request = key.rpartition(".")[0], self._request
-        weight = self._layers[name].oriented(saved)
+        name, _, part = key.rpartition(".")
+        layer = self._layers[name]
         with swap.naming(name):
-            options = request._options() | {"prune": request.prune}
-            self._weights[key] = QuantizedWeight.from_float(weight, request.format, **options)
+            names = layer.names_of(part, self._names[name])
+            self._weights[key] = self._recipe.quantize(names, layer.oriented(saved))
 
 
-def _tied_to_tables(model: Any, request: Any) -> set[str]:
+def _tied_to_tables(model: Any, recipe: Recipe) -> set[str]:
     """transformers has not tied them yet."""
-    tables = Tables(model, request._table_scheme(), request.skip).names
+    tables = Tables(model, recipe).names
     ties = model.all_tied_weights_keys.items()
     return tables | {
         a.removesuffix(".weight") for a, b in ties if b.removesuffix(".weight") in tables

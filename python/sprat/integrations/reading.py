@@ -1,7 +1,6 @@
 """Decodes a checkpoint's quantized layers while `from_pretrained` reads the rest of it."""
 
 import copy
-import ctypes
 import warnings
 from typing import Any, NamedTuple, Self
 
@@ -23,14 +22,7 @@ from sprat.nn.float_layers import (
     may_share_table,
 )
 from sprat.nn.scaled_activation import ScaledActivation
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-
-
-def release_temporaries(weights: int) -> None:
-    """glibc would keep the holes that they leave between a large layer's tensors."""
-    if _malloc_trim and weights >= 1 << 16:
-        _malloc_trim(0)
+from sprat.runtime.memory import release_temporaries
 
 
 class _Source(NamedTuple):

@@ -43,12 +43,26 @@ def save(model: Any, folder: str | os.PathLike[str], *, max_shard_size: Any = SH
         write(model, staging, max_shard_size=max_shard_size)
 
 
-def write(model: Any, folder: Path, state_dict: Any = None, notes: Any = None, **how: Any) -> None:
-    """Through transformers' own writer. `notes` are more entries for the manifest."""
+def write(
+    model: Any,
+    folder: Path,
+    state_dict: Any = None,
+    *,
+    notes: Any = None,
+    elsewhere: tuple[str, ...] = (),
+    **how: Any,
+) -> None:
+    """Through transformers' own writer. `notes` are more entries for the manifest.
+
+    Tensors whose names start as one of `elsewhere` are checked, and left for the caller to write.
+    """
     from transformers import PreTrainedModel
 
-    blank = _as_it_would_reopen(model)
-    how |= {"state_dict": _tensors_of(model, blank, state_dict), "save_original_format": False}
+    blank = as_it_would_reopen(model)
+    how |= {
+        "state_dict": checked_tensors(model, blank, state_dict, elsewhere),
+        "save_original_format": False,
+    }
     setattr(blank.config, CONFIG_KEY, describe(model) | (notes or {}))
     blank._keys_to_ignore_on_save, blank.should_save_on_this_rank = None, lambda _: True
     if model.can_generate():  # Its own method refuses settings that published models have.
@@ -62,12 +76,12 @@ def write(model: Any, folder: Path, state_dict: Any = None, notes: Any = None, *
 
 def describe(model: Any) -> dict[str, Any]:
     """In the oldest version that can hold the model, so that the most releases open it."""
-    packed = _modules_of(model, PackedLayer)
+    packed = modules_of(model, PackedLayer)
     needs_3 = any(
         layer._experts or isinstance(layer, Embedding) or INPUT_SCALE in layer._input_parts()
         for layer in packed.values()
     )
-    version = 3 if needs_3 else 2 if _modules_of(model, ScaledActivation) else 1
+    version = 3 if needs_3 else 2 if modules_of(model, ScaledActivation) else 1
     layers = {name: layer._options() for name, layer in packed.items()}
     manifest, kind = manifest_of(layers, version), type(model)
     base: Any = next(base for base in kind.__mro__ if base.__module__.startswith("transformers."))
@@ -84,11 +98,11 @@ def earlier_save(folder: Path) -> list[Path]:
     return [*weights, *folder.glob(GENERATION_FILE)]
 
 
-def _modules_of(model: Any, kind: type) -> dict[str, Any]:
+def modules_of(model: Any, kind: Any) -> dict[str, Any]:
     return {n: m for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, kind)}
 
 
-def _as_it_would_reopen(model: Any) -> Any:
+def as_it_would_reopen(model: Any) -> Any:
     """With no values, and with float layers."""
     from transformers.initialization import meta_device_safe_creation_ops
 
@@ -103,22 +117,24 @@ def _as_it_would_reopen(model: Any) -> Any:
             blank = type(model)._from_config(config, dtype=model.dtype)
     except Exception as error:  # Whatever it is, loading would meet it too.
         raise ValueError(f"cannot save a model that its config cannot build: {error!r}") from error
-    for name, module in _modules_of(model, ScaledActivation).items():
+    for name, module in modules_of(model, ScaledActivation).items():
         blank.set_submodule(name, ScaledActivation(module.activation, module.scales.to("meta")))
     return blank
 
 
-def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
-    layers, places = _modules_of(model, PackedLayer), _modules_of(blank, object)
+def checked_tensors(
+    model: Any, blank: Any, state: Any, elsewhere: tuple[str, ...] = ()
+) -> dict[str, torch.Tensor]:
+    layers, places = modules_of(model, PackedLayer), modules_of(blank, object)
     with contextlib.ExitStack() as hooks:
         for layer in set(layers.values()):
             hooks.enter_context(layer.register_state_dict_post_hook(_move_to_host))
         state = state or model.state_dict()
     tensors = {n: t.as_subclass(torch.Tensor) for n, t in state.items() if not n.endswith(ELEMENT)}
     has, wanted = ({n: list(t.shape) for n, t in s.items()} for s in (tensors, blank.state_dict()))
-    replaced = _modules_of(model, MatrixLayer) | _modules_of(model, Experts)
+    replaced = modules_of(model, MatrixLayer) | modules_of(model, Experts)
     for name, layer in replaced.items():
-        for key in _check_place(name, layer, places.get(name, blank)):
+        for key in check_place(name, layer, places.get(name, blank), "save"):
             del wanted[f"{name}.{key}"]
     for name, layer in layers.items():
         stack, parts = list(layer._shape[:-2]), layer._spec.parts()
@@ -136,6 +152,8 @@ def _tensors_of(model: Any, blank: Any, state: Any) -> dict[str, torch.Tensor]:
     # transformers will tie some again. Whatever else shares memory is copied.
     distinct, storages, ties = {}, set(), blank.all_tied_weights_keys
     for name, tensor in tensors.items():
+        if name.startswith(elsewhere):
+            continue
         if tensor.is_meta:
             raise ValueError(f"cannot save {name}: it is on the meta device, and has no values")
         if name not in ties or not tensor.is_set_to(tensors[ties[name]]):
@@ -153,16 +171,16 @@ def _tied_to_tables(layers: dict[str, Any], ties: dict[str, str]) -> Iterator[st
             yield name
 
 
-def _check_place(name: str, layer: Any, place: Any) -> list[str]:
+def check_place(name: str, layer: Any, place: Any, verb: str) -> list[str]:
     """Returns the float layer's keys that the quantized one does without."""
     if isinstance(layer, Embedding):
         is_alike = is_replaceable_embedding(place) and place.weight.shape == layer._shape
         if not is_alike or layer._is_scaled != (type(place) is not torch.nn.Embedding):
-            raise ValueError(f"cannot save {name}: the model's config has no such embedding")
+            raise ValueError(f"cannot {verb} {name}: the model's config has no such embedding")
         return []
     if isinstance(layer, Linear):
         if not is_replaceable(place) or float_weight(place).shape != layer._shape:
-            raise ValueError(f"cannot save {name}: the model's config has no such linear layer")
+            raise ValueError(f"cannot {verb} {name}: the model's config has no such linear layer")
         return []
     floats, held = FloatExperts.of(place), (layer._up, layer.down_proj)
     ours = layer._gating, [part._shape for part in held], [part.bias is None for part in held]
@@ -171,7 +189,7 @@ def _check_place(name: str, layer: Any, place: Any) -> list[str]:
         [weight.shape for weight in floats.weights],
         [bias is None for bias in floats.biases],
     ):
-        raise ValueError(f"cannot save {name}: the model's config has no such experts")
+        raise ValueError(f"cannot {verb} {name}: the model's config has no such experts")
     return list(place.state_dict())
 
 

@@ -3,13 +3,16 @@
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import is_replaceable
+from sprat.nn.patterns import matches
+from sprat.nn.recipe import Recipe
+from sprat.nn.replaceable import Replaceable
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|score)|qa_outputs")
 _ROUTER = re.compile(r"(\w+_)?(gate|gating|router)")
@@ -17,40 +20,40 @@ _ROUTER = re.compile(r"(\w+_)?(gate|gating|router)")
 _WRITTEN_TO = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
-def patterns_of(skip: Iterable[str] | None) -> list[str] | None:
-    if skip is None:
-        return None
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    if odd := [pattern for pattern in patterns if not isinstance(pattern, str)]:
-        raise ValueError(f"skip names {odd[0]!r}, which is not in the model")
-    return patterns
-
-
 def layers_to_replace(
-    model: nn.Module, skip: list[str] | None, taken: Collection[str] = ()
+    model: nn.Module, recipe: Recipe, taken: Collection[str] = ()
 ) -> dict[str, list[str]]:
     """All the names of each layer, by its first. A shared layer has several, and stays shared.
 
     Those that are `taken` are quantized some other way.
     """
-    patterns, names = skip or [], names_of_modules(model)
-    for pattern in patterns:
-        if not any(matches(n, pattern) for n in names.values()):
-            raise ValueError(f"skip names {pattern!r}, which is not in the model")
-    kept = [*_adapters(model), *written_layers(model)]
-    if skip is None or patterns:
-        kept += [*heads(model), *sensitive_layers(model), *_fp32_layers(model)]
-    in_float = {layer for module in kept for layer in module.modules()}
-    chosen = [
-        its_names
+    names = names_of_modules(model)
+    never = _within([*_adapters(model), *written_layers(model)])
+    layers = {
+        module: Replaceable(module).all_names(its_names)
         for module, its_names in names.items()
-        if module not in in_float and (is_replaceable(module) or FloatExperts.of(module))
-        if its_names[0] not in taken
-        and not any(matches(its_names, pattern) for pattern in patterns)
+        if module not in never and (is_replaceable(module) or FloatExperts.of(module))
+    }
+    recipe.check_names([*chain(*names.values())], [*chain(*layers.values())])
+    kept = (
+        []
+        if recipe.takes_heads
+        else [*heads(model), *sensitive_layers(model), *_fp32_layers(model)]
+    )
+    in_float = _within(kept)
+    chosen = [
+        names[module]
+        for module, its_names in layers.items()
+        if recipe.has_format(its_names) and (module not in in_float or recipe.asks_for(its_names))
+        if names[module][0] not in taken and not recipe.skips(names[module])
     ]
     if not chosen and not taken:
         raise ValueError("the model has no float linear layer left to quantize")
     return {its_names[0]: its_names for its_names in chosen}
+
+
+def _within(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    return {layer for module in modules for layer in module.modules()}
 
 
 def names_of_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -58,10 +61,6 @@ def names_of_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
     return names
-
-
-def matches(names: Iterable[str], pattern: str) -> bool:
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for name in names)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

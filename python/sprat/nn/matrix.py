@@ -6,7 +6,7 @@ import torch
 
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.packed import PackedLayer
-from sprat.nn.weight_view import WeightView
+from sprat.nn.weight_view import WeightView, refuse_write
 from sprat.runtime import operators
 
 
@@ -30,6 +30,12 @@ class MatrixLayer(PackedLayer):
             return self.dequantize()
         shape = (self.out_features, self.in_features)
         return WeightView(self.dequantize, shape, self._dtype, self._packed.device)
+
+    @weight.setter
+    def weight(self, value: torch.Tensor) -> None:
+        """PEFT gives a layer its own weight when it unwraps it."""
+        if getattr(value, "values_of", None) != self.dequantize:
+            refuse_write()
 
     def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
         """`dequantize()[ids]`, without the rest of it."""

@@ -8,10 +8,10 @@ from torch import nn
 
 from sprat.formats.experts import inner_run
 from sprat.formats.slicing import input_run_spec
-from sprat.nn.choice import matches
 from sprat.nn.experts import Experts
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
+from sprat.nn.patterns import matches
 from sprat.nn.shards import Shard
 from sprat.nn.swap import attachments
 

@@ -20,6 +20,13 @@ class Replaceable:
         """By their parameters' names, as [N, K] or [E, N, K]."""
         return {name: self.oriented(getattr(self.module, name)) for name in self.names}
 
+    def names_of(self, part: str, layer_names: Sequence[str]) -> list[str]:
+        """What a user may call one of its weights."""
+        return weight_names(layer_names, part) if self.experts else list(layer_names)
+
+    def all_names(self, layer_names: Sequence[str]) -> list[str]:
+        return [name for part in self.names for name in self.names_of(part, layer_names)]
+
     def oriented(self, saved: torch.Tensor) -> torch.Tensor:
         if self.experts:
             return self.experts.oriented(saved)
@@ -30,3 +37,9 @@ class Replaceable:
         if not self.experts:
             return weights[0]
         return ExpertWeights(weights[0].select_outputs(self.experts.up_rows), weights[1])
+
+
+def weight_names(layer_names: Sequence[str], part: str) -> list[str]:
+    """For experts, whose first weight answers to the names of both its halves."""
+    parts = [part, "gate_proj", "up_proj"] if part == "gate_up_proj" else [part]
+    return [f"{layer}.{name}" for layer in layer_names for name in parts]

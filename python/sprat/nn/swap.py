@@ -1,7 +1,7 @@
 """Puts a quantized layer in a float one's place, with all that hangs on it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -84,6 +84,21 @@ def replace(
         for name in _CONTENTS:
             vars(new)[name].update(vars(old)[name])
         new._parameters.pop("weight", None)
+    _put(model, names, new, kept)
+
+
+def restore(model: nn.Module, names: list[str], floats: nn.Module) -> None:
+    """The reverse, for a float layer that has its weights already."""
+    old = model.get_submodule(names[0])
+    if not isinstance(old, Experts):
+        own = ["_packed", *INPUT_KEYS, *["bias"] * isinstance(old, Embedding)]
+        for kind in ("_parameters", "_buffers", "_modules"):
+            vars(floats)[kind].update({k: v for k, v in vars(old)[kind].items() if k not in own})
+    _put(model, names, floats, vars(nn.Module()).keys() - _CONTENTS)
+
+
+def _put(model: nn.Module, names: list[str], new: nn.Module, kept: Iterable[str]) -> None:
+    old: Any = model.get_submodule(names[0])
     # Hooks stay in the same dicts, so their handles still work.
     vars(new).update({name: vars(old)[name] for name in kept})
     if hasattr(old, "_hf_hook"):

@@ -5,32 +5,20 @@ from typing import Any
 from torch import nn
 
 from sprat.formats.checks import check_float_weight
-from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import quantize_weight
 from sprat.nn import choice, swap
 from sprat.nn.float_layers import is_replaceable_embedding, may_share_table
-
-
-def table_scheme(embeddings: bool | str, format: str, options: dict[str, Any]) -> Scheme | None:
-    """From the arguments of `quantize`."""
-    if not isinstance(embeddings, bool | str):
-        raise TypeError(f"embeddings must be True, False or a format; got {embeddings!r}")
-    if embeddings is False:
-        return None
-    scheme = Scheme.of(format, **options) if embeddings is True else Scheme.of(embeddings)
-    if scheme.is_sparse:
-        raise ValueError(f"embeddings cannot be pruned to {scheme.format}; name a dense format")
-    return scheme
+from sprat.nn.recipe import Recipe
 
 
 class Tables:
     """Checks each table when it is made, and changes the model only in `quantize`."""
 
-    def __init__(self, model: nn.Module, scheme: Scheme | None, skip: list[str] | None) -> None:
-        self._model, self._scheme = model, scheme
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self._model, self._scheme = model, recipe.table_scheme
         # For each table, all the names of each layer that has it. An embedding comes first.
-        self._tables = _tables_of(model, skip) if scheme else []
+        self._tables = _tables_of(model, recipe) if self._scheme else []
         self.names = {names[0] for table in self._tables for names in table}
         for name in self.names:
             with swap.naming(name):
@@ -54,11 +42,11 @@ class Tables:
         return WeightSpec.for_float(self._weight_at(name), options.pop("format"), options)
 
 
-def _tables_of(model: nn.Module, skip: list[str] | None) -> list[list[list[str]]]:
+def _tables_of(model: nn.Module, recipe: Recipe) -> list[list[list[str]]]:
     names = {
         module: its_names
         for module, its_names in choice.names_of_modules(model).items()
-        if may_share_table(module) and not any(choice.matches(its_names, p) for p in skip or ())
+        if may_share_table(module) and not recipe.skips(its_names)
     }
     owners = [*filter(choice.is_transformers_model, model.modules())]
     found: list[Any] = [*map(_token_embeddings, owners)] if owners else [*names]

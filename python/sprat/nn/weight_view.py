@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sprat.nn.watched import WatchedTensor
 
 
-def _refuse_write() -> NoReturn:
+def refuse_write() -> NoReturn:
     raise RuntimeError("the weight of a quantized layer is read-only; quantize a new one")
 
 
@@ -42,7 +42,7 @@ class WeightView(torch.Tensor):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value):
-            _refuse_write()
+            refuse_write()
         super().__setattr__(name, value)
 
     def requires_grad_(self, mode: bool = True) -> Self:
@@ -50,7 +50,7 @@ class WeightView(torch.Tensor):
         return self
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        _refuse_write()
+        refuse_write()
 
     # These three read a tensor's memory without going through an operator.
     def __repr__(self, *, tensor_contents=None) -> str:  # type: ignore[no-untyped-def, override]
@@ -60,7 +60,7 @@ class WeightView(torch.Tensor):
         return self.values_of().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return WatchedTensor.over(self.values_of(), _refuse_write).numpy(force=force)
+        return WatchedTensor.over(self.values_of(), refuse_write).numpy(force=force)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -69,12 +69,12 @@ class WeightView(torch.Tensor):
             return cls(view.values_of, view.shape, view.dtype, view.device)
         kwargs = kwargs or {}
         if any(isinstance(leaf, cls) for leaf in tree_leaves(_written(func, args, kwargs))):
-            _refuse_write()
+            refuse_write()
         # A view is watched through its count of writes, which an inference tensor lacks.
         with torch.inference_mode(False) if func.is_view else contextlib.nullcontext():
             args, kwargs = tree_map_only(cls, lambda view: view.values_of(), (args, kwargs))
             result = func(*args, **kwargs)
-            watch = functools.partial(WatchedTensor.over, on_write=_refuse_write)
+            watch = functools.partial(WatchedTensor.over, on_write=refuse_write)
             return tree_map_only(torch.Tensor, watch, result) if func.is_view else result
 
 

@@ -9,6 +9,7 @@ import torch
 
 from sprat.checkpoints.schemes import experts
 from sprat.checkpoints.schemes.base import CheckpointScheme
+from sprat.checkpoints.schemes.settings import FLOAT_CACHE
 from sprat.formats.experts import ExpertWeights
 from sprat.formats.gating import alternating_rows
 from sprat.formats.scheme import UnsupportedError
@@ -18,14 +19,13 @@ from sprat.runtime.selection import GroupedSpec, best_backend, refusals_on_devic
 from sprat.vllm import compat, dummy, fallback
 from sprat.vllm.config import log
 from sprat.vllm.experts_method import BIASES, WEIGHTS
+from sprat.vllm.request import Request
 
 
 class ExpertsReceiver:
-    def __init__(
-        self, name: str, layer: Any, quantize: Callable[[torch.Tensor], QuantizedWeight] | None
-    ) -> None:
-        """Without `quantize`, float weights stay in float."""
-        self.name, self.layer, self._quantize = name, layer, quantize
+    def __init__(self, name: str, layer: Any, request: Request | None) -> None:
+        """Without a request, float weights stay in float."""
+        self.name, self.layer, self._request = name, layer, request
         self._method, self._moe = layer.quant_method, layer.moe_config
         self.is_done, self._quantized = False, dict[str, QuantizedWeight]()
         places = range(layer.global_num_experts)
@@ -56,7 +56,7 @@ class ExpertsReceiver:
             self._restore_loaders()
             return fallback.give_experts_to_vllm(self.layer, saved, str(error))
         for caveat in saved.caveats:
-            if "KV cache" not in caveat:
+            if caveat != FLOAT_CACHE:
                 log.warning_once("sprat: in this checkpoint, %s", caveat)
 
     def finish(self, loaded: set[str] | None) -> None:
@@ -73,7 +73,7 @@ class ExpertsReceiver:
         self._install_floats(lambda weight: getattr(self.layer, weight).data)
 
     def await_random_weights(self, afterwards: Callable[[], None]) -> None:
-        if self._quantize is None:
+        if self._request is None:
             return self._install_floats(lambda weight: getattr(self.layer, weight).data)
         shapes = {name: self.layer._parameters.pop(name).shape for name in WEIGHTS}
         like = torch.empty((), dtype=self.layer.params_dtype, device=self._method.device)
@@ -101,25 +101,26 @@ class ExpertsReceiver:
         filled = self._chosen if loaded_weight.dim() == 3 else [given["expert_id"]]
         self._awaited[weight] -= {(given["shard_id"], expert) for expert in filled}
         self._started.add(weight)
-        if self._quantize and not self._awaited[weight] and weight not in self._quantized:
-            self._quantized[weight] = self._quantized_stack(param.data)
+        if self._request and not self._awaited[weight] and weight not in self._quantized:
+            self._quantized[weight] = self._quantized_stack(weight, param.data)
             param.data = param.new_empty(()).expand(param.shape)
         return result
 
-    def _quantized_stack(self, floats: torch.Tensor) -> QuantizedWeight:
-        assert self._quantize
+    def _quantized_stack(self, weight: str, floats: torch.Tensor) -> QuantizedWeight:
+        assert self._request
+        part = "gate_up_proj" if weight == WEIGHTS[0] else "down_proj"
         with compat.set_default_torch_dtype(torch.float32):
-            return self._quantize(floats.to(self._method.device))
+            return self._request.quantize(self.layer, floats.to(self._method.device), part)
 
     def _install_floats(self, values_of: Callable[[str], torch.Tensor]) -> None:
         self.is_done = True
-        if self._quantize is None:
+        if self._request is None:
             self._restore_loaders()
             return fallback.keep_experts_in_float(self.layer)
         up, down = (
             self._quantized.pop(name)
             if name in self._quantized
-            else self._quantized_stack(values_of(name))
+            else self._quantized_stack(name, values_of(name))
             for name in WEIGHTS
         )
         up_bias, down_bias = (getattr(self.layer, name, None) for name in BIASES)

@@ -16,6 +16,7 @@ from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.checkpoints.schemes.manifest import METHOD, is_manifest, is_request
 from sprat.checkpoints.schemes.methods import scheme_of
 from sprat.checkpoints.schemes.settings import FLOAT_CACHE
+from sprat.formats.weight import QuantizedWeight
 from sprat.nn.packed import PackedLayer
 from sprat.vllm import compat, dummy
 from sprat.vllm.config import SpratQuantizationConfig, log
@@ -92,7 +93,7 @@ class Loading:
     def _experts_receivers(self) -> list[ExpertsReceiver]:
         request = self._request
         return [
-            ExpertsReceiver(name, m, request.quantize if request and request.takes(m) else None)
+            ExpertsReceiver(name, m, request if request and request.takes(m) else None)
             for name, m in self._model.named_modules()
             if isinstance(m, compat.RoutedExperts) and _awaits_weight(m)
         ]
@@ -129,7 +130,9 @@ class Loading:
         if not source.name:
             weight = source.parts["weight"]
             if self._request and self._request.takes(layer, shard_id):
-                return Piece(self._request.quantize(weight.to(like.device, like.dtype)))
+                return Piece(
+                    self._request.quantize(layer, weight.to(like.device, like.dtype), shard_id)
+                )
             return Piece(weight)
         assert self._scheme
         kinds = ("Embedding" if receiver.is_table else "Linear", "Module")
@@ -168,16 +171,17 @@ class Loading:
 
     def _quantize_vocabulary(self, request: Request, receivers: dict[Any, Receiver]) -> None:
         """vLLM builds embeddings and heads in float, and has loaded them so."""
-        keeps_tie = request.table_scheme and not request.skips(["lm_head"])
-        if (request.takes_heads or request.table_scheme) and not keeps_tie:
+        recipe, scheme = request.recipe, request.recipe.table_scheme
+        wants_head = recipe.takes_heads or recipe.asks_for(["lm_head"])
+        if recipe.skips(["lm_head"]) if scheme else wants_head:
             self._untied_head(receivers)
-        for weight, receiver in receivers.items() if request.table_scheme else ():
-            if receiver.is_table and request.takes(receiver.layer):
-                table = Piece(request.quantize_table(weight.data))
+        for weight, receiver in receivers.items():
+            if scheme and receiver.is_table and not recipe.skips([receiver.name]):
+                table = Piece(QuantizedWeight.from_float(weight.data, **scheme.options()))
                 self._install_table(weight, Shard([table], weight.dtype))
         heads: list[Any] = [*filter(_is_head, self._model.modules())]
-        for head in heads if request.takes_heads else ():
-            if not hasattr(head, "sprat"):
+        for head in heads if wants_head else ():
+            if not hasattr(head, "sprat") and request.takes(head):
                 self._install(head, head.weight.data)
 
     def _install_table(self, weight: torch.Tensor, table: Shard) -> None:
@@ -189,7 +193,7 @@ class Loading:
     def _install(self, layer: Any, weight: torch.Tensor) -> None:
         assert self._request
         with compat.set_default_torch_dtype(torch.float32):
-            install(layer, Shard([Piece(self._request.quantize(weight))], weight.dtype))
+            install(layer, Shard([Piece(self._request.quantize(layer, weight))], weight.dtype))
 
     def _await_random_weights(self) -> None:
         """They are made last, since vLLM would overwrite them with invalid ones."""
