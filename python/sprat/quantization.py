@@ -11,7 +11,9 @@ from tqdm.auto import tqdm
 
 from sprat.calibration.batches import calls_of
 from sprat.calibration.experts import calibrated_experts
+from sprat.calibration.folding import Folds
 from sprat.calibration.hessians import samples_of
+from sprat.calibration.smoothing import Consumer, best_scales
 from sprat.calibration.solver import calibrated_weight
 from sprat.calibration.stages import Stage, Survey
 from sprat.formats.checks import check_float_weight
@@ -37,8 +39,10 @@ def quantize(
     input_element: str | None = None,
     skip: Iterable[str] | None = None,
     embeddings: bool | str = False,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Literal[False] | None = None,
     prune: Literal["magnitude"] | None = None,
+    rotate: bool | None = None,
+    smooth: bool | None = None,
     progress: bool | None = None,
 ) -> Model:
     """Replaces linear layers by `sprat.Linear` and experts by `sprat.Experts`, and returns `model`.
@@ -56,8 +60,12 @@ def quantize(
     `sprat.Embedding` too. A head that is tied to them is then quantized, and stays tied.
 
     `calibration` is sample inputs, each a tensor or a tuple or dict of the model's arguments. With
-    them, weights are rounded by GPTQ and pruned by SparseGPT. Without, a 2:4 format needs weights
-    that are 2:4 already, or `prune="magnitude"`. A progress bar is shown by default if calibrating.
+    them, weights are rounded by GPTQ and pruned by SparseGPT. w4a4 and w2a16 need them, or
+    `calibration=False`. Without, a 2:4 format needs weights that are 2:4 already, or
+    `prune="magnitude"`. A progress bar is shown by default if calibrating.
+
+    `smooth` has calibration rescale channels, as it does by default in the formats that gain.
+    `rotate` turns inputs and weights by a block Hadamard matrix, as w4a4 and mxfp4 do by default.
     """
     options = {
         "group_size": group_size,
@@ -65,9 +73,14 @@ def quantize(
         "element": element,
         "input_element": input_element,
     }
-    recipe = Recipe(format, options, skip, embeddings, prune)
+    recipe = Recipe(format, options, skip, embeddings, prune, rotate, smooth)
     if not isinstance(model, nn.Module) or is_replaceable(model):
         raise TypeError("quantize takes a model; for one layer, use sprat.Linear.from_linear")
+    if smooth and (calibration is None or calibration is False):
+        raise ValueError("smoothing needs calibration")
+    if calibration is None:
+        recipe.ask_for_calibration("Give calibration some sample inputs", "calibration=False")
+    calibration = None if calibration is False else calibration
     job = Job(model, recipe)
     job.check_values(job.layers)
     shown = calibration is not None if progress is None else progress
@@ -107,6 +120,7 @@ class Job:
                 layer = self._layer(name)
                 weights = layer.weights().items()
                 self.left[name] = [recipe.spec_of(layer.names_of(p, names), w) for p, w in weights]
+        self._folds = Folds(model)
         choice.warn_of_float_experts(model)
 
     def check_values(self, names: Iterable[str]) -> None:
@@ -127,24 +141,40 @@ class Job:
 
     def calibrate(self, stage: Stage) -> None:
         """Replaces those of its layers that get any input."""
-        samples = samples_of(self._model, stage)
+        samples = self.smooth(stage)
         for name in list(samples):
             with swap.naming(name):
                 weight = self._calibrated(name, samples.pop(name))
             self._replace(name, weight)
 
+    def smooth(self, stage: Stage) -> dict[str, Any]:
+        """Returns its layers' samples, as they are afterwards."""
+        wanted = {name for name in stage.layers if self._recipe.smooths(self.left[name][0].scheme)}
+        folds = []
+        for fold in self._folds.within(stage) if wanted and stage.block else []:
+            names = [f"{stage.block}.{name}" for name in fold.consumers]
+            kept = self._recipe.skips([f"{stage.block}.{fold.producer}"])
+            if wanted.issuperset(names) and not kept:
+                folds.append((fold, names))
+        followers = {name: names[0] for _, names in folds for name in names[1:]}
+        samples = samples_of(self._model, stage, followers)
+        for fold, names in folds:
+            if hessian := samples.get(names[0]):
+                consumers = [Consumer(*self._parts_of(name)[0]) for name in names]
+                scales = best_scales(consumers, hessian, fold.sources)
+                hessian.divide_inputs(fold.apply(self._model.get_submodule(stage.block), scales))
+        return samples
+
     def round_to_nearest(self, names: Iterable[str]) -> None:
         for name in names:
-            weights = [quantize_weight(*pair) for pair in self._weights_and_specs(name)]
+            weights = [quantize_weight(*parts) for parts in self._parts_of(name)]
             self._replace(name, self._layer(name).joined(weights))
 
     def leave_blank(self, names: Iterable[str]) -> None:
         """Replaces them by quantized layers with no values, for a state dict to fill."""
         for name in names:
-            pairs = self._weights_and_specs(name)
-            weights = [quantize_weight(weight.to("meta"), spec) for weight, spec in pairs]
             self._model.get_submodule(name).to("meta")
-            self._replace(name, self._layer(name).joined(weights))
+            self.round_to_nearest([name])
 
     def _replace(self, name: str, weight: QuantizedWeight | ExpertWeights) -> None:
         swap.replace(self._model, self.layers[name], weight)
@@ -155,8 +185,13 @@ class Job:
     def _calibrated(self, name: str, samples: Any) -> QuantizedWeight | ExpertWeights:
         if floats := self._layer(name).experts:
             return calibrated_experts(floats, samples, self.left[name])
-        ((weight, spec),) = self._weights_and_specs(name)
-        return calibrated_weight(weight, samples, spec)
+        ((weight, spec, rotation),) = self._parts_of(name)
+        return calibrated_weight(weight, samples, spec, rotation)
+
+    def _parts_of(self, name: str) -> list[Any]:
+        """Each weight, with its spec and its rotation."""
+        pairs = self._weights_and_specs(name)
+        return [(weight, spec, self._recipe.rotation_for(weight, spec)) for weight, spec in pairs]
 
     def _layer(self, name: str) -> Replaceable:
         return Replaceable(self._model.get_submodule(name))

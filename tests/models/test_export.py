@@ -20,7 +20,7 @@ def llama(**changes):
 
 
 def test_each_format_reopens_with_the_same_weights_or_is_refused(format, tmp_path):
-    model = sprat.quantize(llama(), **options_of(format))
+    model = sprat.quantize(llama(), **options_of(format), calibration=False, rotate=False)
     if format in REFUSED:
         with pytest.raises(ValueError, match=f"cannot export .*q_proj: .*{REFUSED[format]}"):
             sprat.export(model, tmp_path / "out")
@@ -62,6 +62,7 @@ def test_experts_get_their_published_names_and_no_zero_points(tmp_path):
     ("make", "words"),
     [
         (llama, "no quantized layer"),
+        (lambda: sprat.quantize(llama(), "mxfp4"), "q_proj: it rotates its inputs"),
         (lambda: sprat.quantize(tiny_gpt2()), "has no Conv1D"),
         (lambda: sprat.quantize(llama(intermediate_size=200)), "200 inputs make none"),
         (lambda: sprat.quantize(tiny_mixture("gpt_oss"), "fp8"), "no form with a module an expert"),

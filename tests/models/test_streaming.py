@@ -57,7 +57,10 @@ def test_it_gives_what_quantize_does(task, kind, options, tmp_path, monkeypatch)
     assert calibrated.isfinite().all() and not torch.equal(calibrated, output)
 
 
-def test_an_interrupted_calibration_resumes_to_the_same_codes(tmp_path, monkeypatch, capsys):
+@pytest.mark.formats("w4a16", "w4a4")
+def test_an_interrupted_calibration_resumes_to_the_same_codes(
+    format, tmp_path, monkeypatch, capsys
+):
     model, batches = tiny_llama(torch.float32, num_hidden_layers=3), torch.randint(64, (3, 40))
     model.save_pretrained(tmp_path / "floats")
     finish, finished = sharded.finish_file, []
@@ -70,11 +73,11 @@ def test_an_interrupted_calibration_resumes_to_the_same_codes(tmp_path, monkeypa
 
     monkeypatch.setattr(sharded, "finish_file", stop_at_the_third)
     with pytest.raises(KeyboardInterrupt):
-        streamed(tmp_path / "floats", tmp_path / "out", batches)
-    streamed(tmp_path / "floats", tmp_path / "out", batches)
+        streamed(tmp_path / "floats", tmp_path / "out", batches, format)
+    streamed(tmp_path / "floats", tmp_path / "out", batches, format)
     assert finished[2:] == ["model.layers.2.safetensors"] * 2
     assert "Resuming after 2 blocks" in capsys.readouterr().out
-    assert_same(tmp_path / "out", sprat.quantize(model, calibration=batches))
+    assert_same(tmp_path / "out", sprat.quantize(model, format, calibration=batches))
     assert sorted(os.listdir(tmp_path)) == ["floats", "out"]
 
 

@@ -4,7 +4,7 @@ import transformers
 
 import sprat
 from checkpoint_edits import edit_tensors, set_quantization
-from support import logits_of, relative_error, run_python, tiny_gpt2, tiny_llama
+from support import logits_of, options_of, relative_error, run_python, tiny_gpt2, tiny_llama
 
 CAUSAL = transformers.AutoModelForCausalLM
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -189,7 +189,7 @@ print(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]))
 @pytest.mark.subprocess
 def test_loading_fails_until_sprat_is_imported(tmp_path):
     for number, format in enumerate(sprat.formats()):
-        model = sprat.quantize(tiny_llama(), format, prune="magnitude" if "2:4" in format else None)
+        model = sprat.quantize(tiny_llama(), **options_of(format), calibration=False)
         model.save_pretrained(tmp_path / str(number))
     assert "format=" in run_python("-c", ALONE_THEN_WITH_SPRAT, *tmp_path.iterdir()).stdout
 

@@ -17,7 +17,7 @@ ROUNDED_INPUTS = 0.03
         ({"format": "nvfp4a16"}, 8),
         ({"format": "w8a16", "group_size": 32, "skip": ["k_proj", "layers.1.mlp"]}, 8),
         ({"format": "w4a16-2:4", "prune": "magnitude", "skip": []}, 9),
-        ({"format": "w8a8"}, 8),
+        ({"format": "w8a8", "rotate": True}, 8),
         ({"format": "nf4", "embeddings": "w3a16"}, 9),
         ({"format": {"*": "w4a16", "k_proj": "w8a16", "lm_head": "fp6"}}, 13),
         ({"embeddings": True, "skip": ["lm_head"]}, 9),
@@ -37,6 +37,7 @@ def test_it_gives_what_quantize_does(options, layers, tmp_path):
     ("options", "words"),
     [
         ({"format": "w3"}, "unknown format 'w3'"),
+        ({"format": "w4a4"}, "w4a4 ruins most models unless it is calibrated"),
         ({"fromat": "fp8"}, "options for sprat .*fromat"),
         ("fp8", "options for sprat are 'fp8'"),
         ({"skip": ["lm_haed"]}, "'lm_haed', which is not in the model"),

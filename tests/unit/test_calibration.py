@@ -79,7 +79,7 @@ def test_blocks_run_alone_and_give_what_the_whole_model_would(monkeypatch):
     chained, batches, runs = tiny_llama(torch.float32), token_batches(), []
     whole = copy.deepcopy(chained)
     chained.register_forward_hook(lambda *_: runs.append(1))
-    sprat.quantize(chained, "w4a16", calibration=batches)
+    sprat.quantize(chained, "w4a16", calibration=batches, smooth=False)
     assert len(runs) == len(batches)
     monkeypatch.setattr(Survey, "stages", lambda survey: [Stage(survey._layers, survey._run_model)])
     for block in range(2):  # Each call sees the blocks before it as they have been quantized.

@@ -11,6 +11,7 @@ from sprat.calibration.hessians import Hessian
 from sprat.formats import sparsity
 from sprat.formats.checks import largest_size
 from sprat.formats.codes import fit_grid, store_rows
+from sprat.formats.rotation import rotated
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
@@ -21,15 +22,18 @@ _DAMPINGS = (0.01, 0.1, 1.0)
 _BATCH_COLUMNS = 128
 
 
-def calibrated_weight(weight: torch.Tensor, samples: Hessian, spec: WeightSpec) -> QuantizedWeight:
+def calibrated_weight(
+    weight: torch.Tensor, samples: Hessian, spec: WeightSpec, rotation: torch.Tensor | None = None
+) -> QuantizedWeight:
     sparse, k = spec.scheme.is_sparse, spec.in_features
     unit = 4 if sparse else 1
-    weight = weight.detach().float()
+    weight = rotated(weight.detach().float(), rotation)
     grid = fit_grid(weight, spec, largest_size(weight))
     of_group = [grid.of_group(group) for group in range(spec.groups)]
 
     # The busiest inputs go first, while most is left to make up for them. Quads stay whole.
-    hessian = F.pad(samples.matrix, (0, -k % unit) * 2)
+    hessian = rotated(rotated(samples.matrix, rotation).T, rotation)
+    hessian = F.pad(hessian, (0, -k % unit) * 2) if k % unit else hessian
     busiest = hessian.diagonal().view(-1, unit).sum(1).argsort(descending=True, stable=True)
     order = (busiest[:, None] * unit + torch.arange(unit, device=weight.device)).flatten()
     spread = _error_spread(hessian[order][:, order], samples.tokens)
@@ -53,7 +57,14 @@ def calibrated_weight(weight: torch.Tensor, samples: Hessian, spec: WeightSpec) 
     tensors = spec.empty_parts(weight.device)
     kept = None if pruner is None else torch.stack(pruner.kept, 1)[:, busiest.argsort()]
     store_rows(tensors, 0, grid, torch.cat(codes, 1)[:, order.argsort(), 0], kept)
-    return QuantizedWeight(spec, tensors)
+    return QuantizedWeight(spec, tensors)._with_rotation(rotation)
+
+
+def unexplained_energies(samples: Hessian) -> torch.Tensor:
+    """For each input, what an error in its column costs once the later ones have made up for it."""
+    order = samples.matrix.diagonal().argsort(descending=True, stable=True)
+    spread = _error_spread(samples.matrix[order][:, order], samples.tokens)
+    return spread.diagonal().pow(-2)[order.argsort()]
 
 
 class _Pruner:

@@ -23,7 +23,7 @@ class Stage:
     # Passes every batch through those layers. Given a count, it takes the first few, and returns
     # their outputs.
     run: Callable[..., Any]
-    block: str = ""  # That holds the layers, and that `run` calls.
+    block: str = ""  # That holds the layers, and that `run` calls. Empty if it runs the model.
 
 
 class Survey:
@@ -63,7 +63,7 @@ class Survey:
             within = [name for name in left if _is_within(name, block)]
             left = [name for name in left if name not in within]
             if within:
-                yield Stage(within, functools.partial(self._run_block, index, advance=False))
+                yield Stage(within, functools.partial(self._run_block, index, False), block)
             if any(_is_within(name, later) for name in left for later in self._chain[index + 1 :]):
                 self._run_block(index, advance=True)
         by_parent: dict[str, list[str]] = {}
@@ -93,15 +93,17 @@ class Survey:
         calls.append(Call(args[1:], kwargs))
         self._last_output = _hidden_states(output)
 
-    def _run_block(self, index: int, advance: bool) -> None:
-        block = self._model.get_submodule(self._chain[index])
-        for batch, calls in enumerate(self._block_calls):
+    def _run_block(self, index: int, advance: bool, count: int | None = None) -> list[Any]:
+        block, outputs = self._model.get_submodule(self._chain[index]), []
+        for batch, calls in enumerate(self._block_calls[:count]):
             x = self._inputs[batch]
             # A copy, in case the block works in place.
             x = x.clone() if isinstance(x, torch.Tensor) else x
             output = block(x, *calls[index].args, **calls[index].kwargs)
+            outputs += [output] * bool(count)
             if advance:
                 self._inputs[batch] = _hidden_states(output)
+        return outputs
 
     def _run_model(self) -> None:
         for call in self._calls:

@@ -14,6 +14,7 @@ from sprat.cli.options import add_layer_arguments, device_and_dtype, scheme_of
 from sprat.cli.sources import open_float_model, open_tokenizer, source_folder
 from sprat.cli.tables import print_changes
 from sprat.formats.checks import check_pruning
+from sprat.nn.recipe import NEED_CALIBRATION
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEFAULT_SHAPE: dict[str, Any] = {
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     method.add_argument(
         "--calibrate",
         action="store_true",
-        help="run GPTQ or SparseGPT; the default for the 2:4 formats",
+        help="run GPTQ or SparseGPT; the default for w4a4, w2a16 and the 2:4 formats",
     )
     method.add_argument("--prune", choices=["magnitude"], help="prune without calibration")
 
@@ -59,10 +60,11 @@ def run(options: argparse.Namespace) -> None:
 
     print("Running the original...", flush=True)
     results = {"original": _measure(model, tokenizer, options.prompt)}
-    calibration, prune = None, options.prune
+    calibration: Any = False
+    prune = options.prune
     if tokenizer is None:  # Random weights have nothing to lose.
         prune = "magnitude" if scheme.is_sparse else None
-    elif options.calibrate or (scheme.is_sparse and not prune):
+    elif options.calibrate or scheme.format in NEED_CALIBRATION or (scheme.is_sparse and not prune):
         calibration = measures.calibration_windows(tokenizer)
     sprat.quantize(model, **scheme.options(), calibration=calibration, prune=prune, progress=True)
     print("Running the quantized model...", flush=True)

@@ -24,7 +24,8 @@ from sprat.nn.recipe import Recipe
 from sprat.streaming import Streaming
 
 _FORMAT_OPTIONS = ("group_size", "zero_point", "element", "input_element")
-_DECISIVE_OPTIONS = (*_FORMAT_OPTIONS, "format", "dtype", "skip", "drop", "embeddings", "prune")
+_RECIPE_OPTIONS = ("skip", "embeddings", "prune", "rotate", "smooth")
+_DECISIVE_OPTIONS = (*_FORMAT_OPTIONS, *_RECIPE_OPTIONS, "format", "dtype", "drop")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +63,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="text or JSONL, to run GPTQ or SparseGPT on",
     )
     method.add_argument("--prune", choices=["magnitude"], help="prune without calibration")
+    method.add_argument(
+        "--no-calibration", action="store_true", help="even in a format that asks for it"
+    )
+    parser.add_argument(
+        "--rotate", action=argparse.BooleanOptionalAction, help="default: in w4a4 and mxfp4"
+    )
+    parser.add_argument(
+        "--smooth",
+        action=argparse.BooleanOptionalAction,
+        help="rescale channels while calibrating (default: in w8a8, and with 4 bits or fewer)",
+    )
     parser.add_argument(
         "--calibration-windows",
         type=positive,
@@ -77,7 +89,12 @@ def run(options: argparse.Namespace) -> None:
     # All that can be refused is, before the slow part.
     device, out = device_of(options), options.out.expanduser()
     settings = {name: getattr(options, name) for name in _FORMAT_OPTIONS}
-    recipe = Recipe(formats_of(options), settings, options.skip, options.embeddings, options.prune)
+    choices = {name: getattr(options, name) for name in _RECIPE_OPTIONS}
+    recipe = Recipe(formats_of(options), settings, **choices)
+    if options.smooth and not options.calibration:
+        raise ValueError("--smooth needs --calibration")
+    if not (options.calibration or options.no_calibration):
+        recipe.ask_for_calibration("Give --calibration a file of text", "--no-calibration")
     samples = texts.read_samples(options.calibration) if options.calibration else None
     source = source_folder(options.model)
     other_files.check_destination(source, out, options.overwrite)

@@ -8,12 +8,14 @@ import torch
 from sprat.formats.bits import unpack_bits
 from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES, Element
 from sprat.formats.narrow import decode_e8m0
+from sprat.formats.rotation import WIDTHS
 from sprat.formats.scheme import Scheme
 from sprat.formats.sparsity import check_positions, is_two_of_four
 from sprat.formats.spec import (
     CHANNEL_SCALES,
     CODES,
     INPUT_ORDER,
+    INPUT_ROTATION,
     INPUT_SCALE,
     POSITIONS,
     SCALES,
@@ -67,6 +69,14 @@ def check_parts(
         if experts:
             raise ValueError(f"{INPUT_SCALE} was given, but experts scale each token by itself")
         parts[INPUT_SCALE] = Part((1,), torch.float32)
+    if INPUT_ROTATION in tensors:
+        if experts or INPUT_ORDER in tensors:
+            raise ValueError(
+                f"{INPUT_ROTATION} cannot be given for experts, or with an input order"
+            )
+        if (width := tensors[INPUT_ROTATION].numel()) not in WIDTHS:
+            raise ValueError(f"{INPUT_ROTATION} must have one of {WIDTHS} signs; got {width}")
+        parts[INPUT_ROTATION] = Part((width,), torch.int8)
     if absent := [name for name in parts if name not in tensors]:
         raise ValueError(f"{', '.join(absent)} must be given for {spec.scheme}")
     for name, tensor in tensors.items():
@@ -107,6 +117,8 @@ def check_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> None:
         _check_magnitudes(top.float(), CODES)
     if INPUT_ORDER in tensors and tensors[INPUT_ORDER].sort().values.tolist() != [*range(k)]:
         raise ValueError(f"{INPUT_ORDER} must hold each of 0 to {k - 1} once")
+    if INPUT_ROTATION in tensors and (tensors[INPUT_ROTATION].abs() != 1).any():
+        raise ValueError(f"{INPUT_ROTATION} must hold only 1 and -1")
     if INPUT_SCALE in tensors and not SMALLEST_SCALE <= float(tensors[INPUT_SCALE]) < SCALE_LIMIT:
         raise ValueError(
             f"{INPUT_SCALE} must be in [2^-126, 2^26); got {float(tensors[INPUT_SCALE]):.3g}"

@@ -14,7 +14,8 @@ from sprat.formats.checks import largest_size
 from sprat.formats.codes import fit_grid, grid_of, store_rows
 from sprat.formats.elements import FP8
 from sprat.formats.grid import Grid, divide, grouped, ungrouped
-from sprat.formats.spec import INPUT_ORDER, POSITIONS
+from sprat.formats.rotation import rotated
+from sprat.formats.spec import INPUT_ORDER, INPUT_ROTATION, POSITIONS
 from sprat.formats.weight import QuantizedWeight
 
 _SLAB_WEIGHTS = 1 << 21
@@ -23,7 +24,9 @@ _SLAB_WEIGHTS = 1 << 21
 def moved_toward(old: QuantizedWeight, wanted: torch.Tensor) -> QuantizedWeight:
     """The same call gives the same codes."""
     spec, order = old.spec, old.tensors.get(INPUT_ORDER)
-    generator, largest = torch.Generator(old.device).manual_seed(0), largest_size(wanted)
+    rotation = old.tensors.get(INPUT_ROTATION)
+    generator = torch.Generator(old.device).manual_seed(0)
+    largest = largest_size(wanted if rotation is None else rotated(wanted.float(), rotation))
     tensors, count = spec.empty_parts(old.device), max(_SLAB_WEIGHTS // spec.in_features, 1)
     for first in range(0, spec.out_features, count):
         slab, rows, kept = (
@@ -35,6 +38,7 @@ def moved_toward(old: QuantizedWeight, wanted: torch.Tensor) -> QuantizedWeight:
             rows = 2 * rows - slab.dequantize()
             kept = sparsity.unpack_positions(slab.tensors[POSITIONS], spec.row_codes // 2)
         rows, grid = rows if order is None else rows[:, order], grid_of(slab.spec, slab.tensors)
+        rows = rotated(rows, rotation)
         groups = grouped(rows, spec)
         if spec.scheme.element.bits == 16:
             codes = grid.encode(groups)

@@ -28,6 +28,12 @@ def input_run_spec(whole: WeightSpec, start: int, length: int) -> WeightSpec:
     return replace(whole, scheme=scheme, in_features=length)
 
 
+def check_rotated_run(signs: torch.Tensor | None, k: int, start: int, length: int) -> None:
+    width = 1 if signs is None else len(signs)
+    if start % width or (length % width and start + length < k):
+        raise UnsupportedError(f"a run of {length} would cut a block of {width} that is rotated")
+
+
 def input_run(
     whole: WeightSpec, tensors: Mapping[str, torch.Tensor], start: int, spec: WeightSpec
 ) -> dict[str, torch.Tensor]:

@@ -17,8 +17,10 @@ from sprat.formats.scheme import VARIANTS, Scheme
 # sprat stops at their shape, where it would only warn of an unknown name.
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
 CHANNEL_SCALES, POSITIONS = "weight_channel_scale", "weight_positions"
-# These two are optional, and are of the layer's input. No back end packs them.
-INPUT_KEYS = INPUT_ORDER, INPUT_SCALE = "weight_input_order", "weight_input_scale"
+# These are optional, and are of the layer's input. No back end packs them.
+INPUT_ORDER, INPUT_SCALE = "weight_input_order", "weight_input_scale"
+INPUT_ROTATION = "weight_input_rotation"
+INPUT_KEYS = (INPUT_ORDER, INPUT_SCALE, INPUT_ROTATION)
 KEYS = (CODES, SCALES, ZEROS, CHANNEL_SCALES, POSITIONS, *INPUT_KEYS)
 ELEMENT = "weight_element"  # In state dicts alone. A checkpoint names its formats elsewhere.
 

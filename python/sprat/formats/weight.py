@@ -11,13 +11,15 @@ import torch
 from sprat.formats import checks
 from sprat.formats.codes import nearest_codes, unscaled_values
 from sprat.formats.elements import Element
+from sprat.formats.rotation import matrix_of, rotated, times_blocks
 from sprat.formats.scheme import Scheme
-from sprat.formats.slicing import input_run, input_run_spec
+from sprat.formats.slicing import check_rotated_run, input_run, input_run_spec
 from sprat.formats.spec import (
     CHANNEL_SCALES,
     CODES,
     INPUT_KEYS,
     INPUT_ORDER,
+    INPUT_ROTATION,
     INPUT_SCALE,
     SCALES,
     WeightSpec,
@@ -93,8 +95,8 @@ class QuantizedWeight:
         if first.experts or any(w.shape != first.shape for w in weights):
             shapes = sorted({w.shape for w in weights})
             raise ValueError(f"experts must all be of one shape [N, K]; got {shapes}")
-        if INPUT_SCALE in first.tensors:
-            raise ValueError(f"experts scale each token by itself, so they take no {INPUT_SCALE}")
+        for name in first.tensors.keys() & {INPUT_SCALE, INPUT_ROTATION}:
+            raise ValueError(f"experts take no {name}")
         tensors = {name: torch.stack([w.tensors[name] for w in weights]) for name in first.tensors}
         return QuantizedWeight(first.spec, tensors, len(weights))
 
@@ -151,6 +153,7 @@ class QuantizedWeight:
             return self.select_outputs(slice(start, start + length))
         if INPUT_ORDER in self.tensors and length < self.shape[-1]:
             raise ValueError("the inputs of a weight with an input order cannot be cut into runs")
+        check_rotated_run(self.tensors.get(INPUT_ROTATION), self.shape[-1], start, length)
         spec = input_run_spec(self.spec, start, length)
         return QuantizedWeight(spec, input_run(self.spec, self.tensors, start, spec))
 
@@ -171,15 +174,28 @@ class QuantizedWeight:
             values = unscaled_values(slab.spec, slab.tensors)
             if CHANNEL_SCALES in slab.tensors:
                 values *= slab.tensors[CHANNEL_SCALES]
+            if INPUT_ROTATION in slab.tensors:
+                values = times_blocks(values, matrix_of(slab.tensors[INPUT_ROTATION]).T)
             result[first : first + rows] = values if order is None else values[:, order.argsort()]
         return result
+
+    def _with_rotation(self, signs: torch.Tensor | None) -> QuantizedWeight:
+        """Says that its codes are of a weight that was rotated so."""
+        if signs is None:
+            return self
+        return replace(self, tensors=self.tensors | {INPUT_ROTATION: signs})
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({list(self.shape)}, {self.spec.scheme})"
 
 
-def quantize_weight(weight: torch.Tensor, spec: WeightSpec) -> QuantizedWeight:
+def quantize_weight(
+    weight: torch.Tensor, spec: WeightSpec, rotation: torch.Tensor | None = None
+) -> QuantizedWeight:
     """For a weight, or a stack of them, that has been checked already."""
+    if rotation is not None:
+        turned = rotated(weight.detach().float(), rotation)
+        return quantize_weight(turned, spec)._with_rotation(rotation)
     if weight.dim() == 2:
         return QuantizedWeight(spec, nearest_codes(weight, spec))
     if spec.scheme.block_scale == Element.E4M3 or spec.scheme.group_rows > 1:  # Scales span rows.
@@ -200,6 +216,7 @@ def _first_of_alike(weights: Sequence[QuantizedWeight], verb: str) -> QuantizedW
         "number of experts": [w.experts for w in weights],
         "having an input order": [INPUT_ORDER in w.tensors for w in weights],
         "having an input scale": [INPUT_SCALE in w.tensors for w in weights],
+        "having a rotation": [INPUT_ROTATION in w.tensors for w in weights],
         "device": [w.device for w in weights],
     }
     for trait, values in traits.items():

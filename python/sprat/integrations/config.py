@@ -29,13 +29,15 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
         input_element: str | None = None,
         skip: Iterable[str] | None = None,
         embeddings: bool | str = False,
+        calibration: Literal[False] | None = None,
         prune: Literal["magnitude"] | None = None,
+        rotate: bool | None = None,
     ) -> None:
         self.quant_method, self.format, self.prune = METHOD, format, prune
         self.group_size, self.zero_point = group_size, zero_point
         self.element, self.input_element = element, input_element
         self.skip = skip if skip is None or isinstance(skip, str) else list(skip)
-        self.embeddings = embeddings
+        self.embeddings, self.calibration, self.rotate = embeddings, calibration, rotate
         self._recipe()
 
     @classmethod
@@ -56,4 +58,10 @@ class SpratConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def _recipe(self) -> Recipe:
         names = ("group_size", "zero_point", "element", "input_element")
         options = {name: getattr(self, name) for name in names}
-        return Recipe(self.format, options, self.skip, self.embeddings, self.prune)
+        recipe = Recipe(self.format, options, self.skip, self.embeddings, self.prune, self.rotate)
+        how = "Calibrate with sprat.quantize or the command, and save the model"
+        if self.calibration is None:
+            recipe.ask_for_calibration(how, "calibration=False")
+        elif self.calibration is not False:
+            raise ValueError(f"a model cannot be calibrated while it loads. {how}")
+        return recipe

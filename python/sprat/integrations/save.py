@@ -15,7 +15,7 @@ import torch
 from sprat.checkpoints.folders import CONFIG_FILE, GENERATION_FILE, read_json, untagged
 from sprat.checkpoints.publishing import publishing
 from sprat.checkpoints.schemes.manifest import CONFIG_KEY, is_manifest, manifest_of
-from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_SCALE, KEYS
+from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_ORDER, KEYS
 from sprat.nn import choice, shards, swap
 from sprat.nn.embedding import Embedding
 from sprat.nn.experts import Experts
@@ -78,7 +78,9 @@ def describe(model: Any) -> dict[str, Any]:
     """In the oldest version that can hold the model, so that the most releases open it."""
     packed = modules_of(model, PackedLayer)
     needs_3 = any(
-        layer._experts or isinstance(layer, Embedding) or INPUT_SCALE in layer._input_parts()
+        layer._experts
+        or isinstance(layer, Embedding)
+        or layer._input_parts().keys() - {INPUT_ORDER}
         for layer in packed.values()
     )
     version = 3 if needs_3 else 2 if modules_of(model, ScaledActivation) else 1

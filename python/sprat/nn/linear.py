@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from sprat.formats.activations import ACTIVATIONS, activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS
+from sprat.formats.rotation import times_blocks
 from sprat.formats.scheme import GroupSize
 from sprat.formats.spec import INPUT_ORDER, INPUT_SCALE
 from sprat.formats.weight import QuantizedWeight
@@ -102,6 +103,8 @@ class Linear(MatrixLayer):
         order = self._buffers[INPUT_ORDER]
         if order is not None and x.shape[-1:] == order.shape:  # The operator refuses other shapes.
             x = x.index_select(-1, order)
+        if (rotation := self._buffers["_rotation"]) is not None and x.dim():
+            x = times_blocks(x, rotation)
         backend = self._routes.get((forced, dtype or x.dtype))
         output = int(FLOAT_ELEMENTS[dtype]) if dtype else 0
         rest = (self._fields, activation, token_scales, output, self._buffers[INPUT_SCALE])

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 
+from sprat.formats.rotation import times_blocks
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.packed import PackedLayer
 from sprat.nn.weight_view import WeightView, refuse_write
@@ -20,8 +24,7 @@ class MatrixLayer(PackedLayer):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The [N, K] weight, by default in the layer's dtype."""
-        where = (self._packed, self._home, self._fields)
-        return self._in_order(operators.routed_dequantize(*where, dtype or self._dtype))
+        return self._floats(operators.routed_dequantize, dtype or self._dtype)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -39,9 +42,14 @@ class MatrixLayer(PackedLayer):
 
     def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
         """`dequantize()[ids]`, without the rest of it."""
-        where = (self._packed, self._home, self._fields)
-        return self._in_order(operators.routed_look_up(ids, *where, self._dtype))
+        return self._floats(functools.partial(operators.routed_look_up, ids), self._dtype)
 
-    def _in_order(self, rows: torch.Tensor) -> torch.Tensor:
-        order = self._input_order
+    def _floats(self, read: Callable[..., torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+        """With what is done to the layer's inputs undone."""
+        order, rotation = self._input_order, self._buffers["_rotation"]
+        where = (self._packed, self._home, self._fields)
+        if rotation is None:
+            rows = read(*where, dtype)
+        else:
+            rows = times_blocks(read(*where, torch.float32), rotation.T).to(dtype)
         return rows if order is None else rows.index_select(-1, order.argsort())

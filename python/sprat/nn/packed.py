@@ -12,7 +12,16 @@ import torch
 from torch import nn
 
 from sprat.formats.elements import FLOAT_ELEMENTS, SCALE_DTYPES
-from sprat.formats.spec import ELEMENT, INPUT_KEYS, INPUT_ORDER, INPUT_SCALE, KEYS, POSITIONS
+from sprat.formats.rotation import matrix_of
+from sprat.formats.spec import (
+    ELEMENT,
+    INPUT_KEYS,
+    INPUT_ORDER,
+    INPUT_ROTATION,
+    INPUT_SCALE,
+    KEYS,
+    POSITIONS,
+)
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.watched import WatchedTensor
 from sprat.runtime import operators
@@ -23,7 +32,7 @@ from sprat.runtime.selection import (
     home_backend,
 )
 
-_BUFFERS = ("_packed", *INPUT_KEYS)
+BUFFERS = ("_packed", "_rotation", *INPUT_KEYS)
 _SHARED = ("_spec", "_fields", "_home", "_routes", "_bad_writes", "_sharers")
 
 
@@ -88,6 +97,9 @@ class PackedLayer(nn.Module):
             self.register_buffer(
                 name, weight.tensors[name].clone() if name in weight.tensors else None
             )
+        signs = weight.tensors.get(INPUT_ROTATION)
+        matrix = None if signs is None else matrix_of(signs).to(self._dtype)
+        self.register_buffer("_rotation", matrix, persistent=False)
         self._spec, self._fields, self._home = spec, spec.fields(weight.experts or 1), home
         self._routes = direct_routes(asked, device, home)
         self._share()
@@ -99,12 +111,12 @@ class PackedLayer(nn.Module):
 
     def _share(self) -> None:
         for layer in set(self._sharers) - {self}:
-            layer._buffers.update({name: self._buffers[name] for name in _BUFFERS})
+            layer._buffers.update({name: self._buffers[name] for name in BUFFERS})
             vars(layer).update({name: vars(self)[name] for name in _SHARED})
 
     def _overwrite(self, weight: QuantizedWeight) -> None:
         """In place, as for a parameter: a captured CUDA graph holds the addresses."""
-        previous = {name: self._buffers[name] for name in _BUFFERS}
+        previous = {name: self._buffers[name] for name in BUFFERS}
         self._hold(weight.to(self._packed.device))
         for name, old in previous.items():
             if old is not None and (new := self._buffers[name]) is not None:
@@ -222,6 +234,6 @@ def _blank(like: QuantizedWeight, device: torch.device) -> QuantizedWeight:
         tensors[POSITIONS].fill_(0b0100_0100)
     if INPUT_ORDER in tensors:
         tensors[INPUT_ORDER] += torch.arange(like.shape[-1], dtype=torch.int32, device=device)
-    if INPUT_SCALE in tensors:
-        tensors[INPUT_SCALE].fill_(1)
+    for name in tensors.keys() & {INPUT_SCALE, INPUT_ROTATION}:
+        tensors[name].fill_(1)
     return QuantizedWeight(like.spec, tensors, like.experts)

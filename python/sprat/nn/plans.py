@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import nn
 
 from sprat.formats.experts import inner_run
-from sprat.formats.slicing import input_run_spec
+from sprat.formats.slicing import check_rotated_run, input_run_spec
+from sprat.formats.spec import INPUT_ROTATION
 from sprat.nn.experts import Experts
 from sprat.nn.float_layers import float_weight, is_replaceable
 from sprat.nn.linear import Linear
@@ -118,6 +119,7 @@ def _refusal(model: nn.Module, splits: dict[str, Split], count: int) -> str:
         if way == ROW and isinstance(layer, Linear):
             try:
                 input_run_spec(layer._spec, 0, features // count)
+                check_rotated_run(layer._buffers[INPUT_ROTATION], features, 0, features // count)
             except ValueError as error:
                 return f"{name} has {features} inputs, and {error}"
     return ""

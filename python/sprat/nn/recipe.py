@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sprat.formats.checks import check_float_weight, check_pruning
+from sprat.formats.rotation import default_signs
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight, quantize_weight
@@ -14,6 +15,8 @@ from sprat.nn.patterns import matches, matches_itself
 
 Formats = str | Mapping[str, str | Mapping[str, Any]]
 _OTHERS = "*"
+_ROTATED = ("w4a4", "mxfp4")
+NEED_CALIBRATION = ("w4a4", "w2a16")
 
 
 class Recipe:
@@ -26,6 +29,8 @@ class Recipe:
         skip: Iterable[str] | None = None,
         embeddings: bool | str = False,
         prune: str | None = None,
+        rotate: bool | None = None,
+        smooth: bool | None = None,
     ) -> None:
         given = {k: v for k, v in options.items() if v != ("auto" if k == "group_size" else None)}
         if isinstance(format, Mapping):
@@ -35,6 +40,11 @@ class Recipe:
         self.schemes = [Scheme.of(**its_options) for its_options in self._options.values()]
         check_pruning(None, max(self.schemes, key=lambda scheme: scheme.is_sparse), prune)
         self.skip, self._prune = _patterns_of(skip), prune
+        if not isinstance(rotate, bool | None) or not isinstance(smooth, bool | None):
+            raise TypeError(f"rotate and smooth are True or False; got {rotate!r} and {smooth!r}")
+        if rotate and any(scheme.is_sparse for scheme in self.schemes):
+            raise ValueError("a 2:4 weight cannot be rotated, since that would fill its zeros")
+        self._rotate, self._smooth = rotate, smooth
         self.table_scheme = self._table_scheme(embeddings)
 
     def __str__(self) -> str:
@@ -70,6 +80,26 @@ class Recipe:
         options = dict(self._options[pattern])
         return WeightSpec.for_float(weight, options.pop("format"), options)
 
+    def smooths(self, scheme: Scheme) -> bool:
+        """Never if it is sparse: to pruning, the weights that matter would look small."""
+        gains = scheme.element.bits <= 4 or scheme.input_element.is_integral
+        return not scheme.is_sparse and (gains if self._smooth is None else self._smooth)
+
+    def rotation_for(self, weight: torch.Tensor, spec: WeightSpec) -> torch.Tensor | None:
+        """Experts take none."""
+        is_wanted = spec.scheme.format in _ROTATED if self._rotate is None else self._rotate
+        if is_wanted and weight.dim() == 2:
+            return default_signs(spec.in_features, weight.device)
+        return None
+
+    def ask_for_calibration(self, how: str, refusal: str) -> None:
+        """For a caller that has none, and whose user has not declined it."""
+        if needy := [s.format for s in self.schemes if s.format in NEED_CALIBRATION]:
+            raise ValueError(
+                f"{needy[0]} ruins most models unless it is calibrated. {how}, or give {refusal} "
+                "to round the weights as they are"
+            )
+
     def check_pruning(self, weight: torch.Tensor, spec: WeightSpec) -> None:
         """For a weight that is not calibrated."""
         check_pruning(weight, spec.scheme, self._prune if spec.scheme.is_sparse else None)
@@ -78,7 +108,7 @@ class Recipe:
         spec = self.spec_of(names, weight)
         check_float_weight(weight, spec.scheme)
         self.check_pruning(weight, spec)
-        return quantize_weight(weight, spec)
+        return quantize_weight(weight, spec, self.rotation_for(weight, spec))
 
     def _table_scheme(self, embeddings: bool | str) -> Scheme | None:
         if not isinstance(embeddings, bool | str):

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from sprat.formats.experts import ExpertWeights
-from sprat.formats.spec import INPUT_KEYS
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.choice import is_transformers_model
 from sprat.nn.embedding import Embedding
@@ -15,6 +14,7 @@ from sprat.nn.experts import Experts
 from sprat.nn.float_experts import float_experts
 from sprat.nn.float_layers import float_weight
 from sprat.nn.linear import Linear
+from sprat.nn.packed import BUFFERS
 from sprat.nn.replaceable import Replaceable
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -60,7 +60,7 @@ def check_swappable(model: nn.Module, name: str) -> None:
 def attachments(layer: nn.Module) -> list[str]:
     """Whatever a layer has but its weight and bias, in words."""
     names = [*layer._parameters, *layer._buffers, *layer._modules]
-    own = ["weight", "bias", "_packed", *INPUT_KEYS]
+    own = ["weight", "bias", *BUFFERS]
     own += ["gate_up_proj", "up_proj", "down_proj"] * isinstance(layer, Experts)
     hooks = [kind.strip("_").replace("_", " ") for kind in _HOOKS if getattr(layer, kind)]
     return hooks + [name for name in names if name not in own]
@@ -91,7 +91,7 @@ def restore(model: nn.Module, names: list[str], floats: nn.Module) -> None:
     """The reverse, for a float layer that has its weights already."""
     old = model.get_submodule(names[0])
     if not isinstance(old, Experts):
-        own = ["_packed", *INPUT_KEYS, *["bias"] * isinstance(old, Embedding)]
+        own = [*BUFFERS, *["bias"] * isinstance(old, Embedding)]
         for kind in ("_parameters", "_buffers", "_modules"):
             vars(floats)[kind].update({k: v for k, v in vars(old)[kind].items() if k not in own})
     _put(model, names, floats, vars(nn.Module()).keys() - _CONTENTS)

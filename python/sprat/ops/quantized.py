@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from sprat.formats.elements import TOKEN_DTYPES, element_named
+from sprat.formats.spec import INPUT_ROTATION
 from sprat.nn.linear import Linear
 from sprat.ops.checks import check_activations, check_tensor
 from sprat.runtime import operators
@@ -46,6 +47,8 @@ def linear(
     if element not in _ELEMENTS or _ELEMENTS[element][0] != scheme.input_element:
         wanted = scheme.input_element.label if scheme.input_element else "unquantized"
         raise ValueError(f"this {scheme.format} layer takes {wanted} activations, not {element}")
+    if INPUT_ROTATION in layer._input_parts():
+        raise ValueError("this layer rotates its inputs before it quantizes them; call it instead")
     if values.dtype != _ELEMENTS[element][1]:
         raise TypeError(f"{element} values must be {_ELEMENTS[element][1]}, not {values.dtype}")
     check_tensor(scales, "the scales", [torch.float32], [*values.shape[:-1], 1], values.device)

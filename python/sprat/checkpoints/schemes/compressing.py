@@ -18,6 +18,7 @@ from sprat.formats.spec import (
     CHANNEL_SCALES,
     CODES,
     INPUT_ORDER,
+    INPUT_ROTATION,
     INPUT_SCALE,
     POSITIONS,
     SCALES,
@@ -39,6 +40,8 @@ def compressed(weight: QuantizedWeight, dtype: torch.dtype, zero_points: bool = 
     scheme = weight.spec.scheme
     if INPUT_ORDER in weight.tensors:
         raise UnsupportedError("compressed-tensors no longer holds groups that are reordered")
+    if INPUT_ROTATION in weight.tensors:
+        raise UnsupportedError("it rotates its inputs; quantize with rotate=False")
     if scheme.element.is_integral:
         layout, parts, numbers = _integers(weight, zero_points)
     elif scheme.element in (Element.E4M3, Element.E2M1) and scheme.input_element != Element.E5M2:
