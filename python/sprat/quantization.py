@@ -25,6 +25,7 @@ from sprat.nn.float_layers import is_replaceable
 from sprat.nn.recipe import Formats, Recipe
 from sprat.nn.replaceable import Replaceable
 from sprat.nn.tables import Tables
+from sprat.runtime.memory import release_temporaries
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -145,6 +146,7 @@ class Job:
         for name in list(samples):
             with swap.naming(name):
                 weight = self._calibrated(name, samples.pop(name))
+            release_temporaries(self.left[name][0].out_features * self.left[name][0].in_features)
             self._replace(name, weight)
 
     def smooth(self, stage: Stage) -> dict[str, Any]:
@@ -156,6 +158,7 @@ class Job:
             kept = self._recipe.skips([f"{stage.block}.{fold.producer}"])
             if wanted.issuperset(names) and not kept:
                 folds.append((fold, names))
+        release_temporaries()
         followers = {name: names[0] for _, names in folds for name in names[1:]}
         samples = samples_of(self._model, stage, followers)
         for fold, names in folds:

@@ -96,9 +96,10 @@ def test_blocks_of_another_run_are_not_used_nor_shared(tmp_path):
 
 
 PEAKS = """
-import resource, sys
+import gc, resource, sys
 from sprat.cli.main import main
 
+gc.disable()  # It may not come to a cycle for many blocks.
 for source in sys.argv[1:]:
     assert main(["quantize", source, source + "-out", "--device=cpu", "--format=fp8"]) == 0
     print("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

@@ -98,7 +98,7 @@ def test_two_level_groups_are_nearly_as_good_as_16_bit_scales():
 def test_slabs_do_not_change_the_result(monkeypatch, format):
     weight = torch.randn(37, 200)
     whole = quantized(weight, **options_of(format)).state_dict()
-    monkeypatch.setattr(codes, "_SLAB_WEIGHTS", 1000)
+    monkeypatch.setattr(codes, "_CPU_SLAB_WEIGHTS", 1000)
     torch.testing.assert_close(
         quantized(weight, **options_of(format)).state_dict(), whole, rtol=0, atol=0
     )

@@ -36,7 +36,8 @@ def calibrated_weight(
     hessian = F.pad(hessian, (0, -k % unit) * 2) if k % unit else hessian
     busiest = hessian.diagonal().view(-1, unit).sum(1).argsort(descending=True, stable=True)
     order = (busiest[:, None] * unit + torch.arange(unit, device=weight.device)).flatten()
-    spread = _error_spread(hessian[order][:, order], samples.tokens)
+    spread = _error_spread(hessian, order, samples.tokens)
+    del hessian
     columns = F.pad(weight, (0, -k % unit)).T[order]
     pruner = _Pruner(weight, columns, spread) if sparse else None
     groups = (order // spec.group_width).clamp(max=spec.groups - 1).tolist()
@@ -63,8 +64,8 @@ def calibrated_weight(
 def unexplained_energies(samples: Hessian) -> torch.Tensor:
     """For each input, what an error in its column costs once the later ones have made up for it."""
     order = samples.matrix.diagonal().argsort(descending=True, stable=True)
-    spread = _error_spread(samples.matrix[order][:, order], samples.tokens)
-    return spread.diagonal().pow(-2)[order.argsort()]
+    pivots = _cholesky(samples.matrix, order.flip(0), samples.tokens).diagonal().flip(0)
+    return pivots.square()[order.argsort()]
 
 
 class _Pruner:
@@ -90,18 +91,24 @@ class _Pruner:
         return self._columns[quad].abs() / self._pivots[quad]
 
 
-def _error_spread(hessian: torch.Tensor, tokens: int) -> torch.Tensor:
+def _error_spread(hessian: torch.Tensor, order: torch.Tensor, tokens: int) -> torch.Tensor:
     """The upper triangle U with U^T U = the inverse of the damped matrix, up to a factor."""
-    mean = hessian.diagonal().mean()
-    identity = torch.eye(len(hessian), device=hessian.device)
-    backwards = (hessian / mean if mean > 0 else identity).flip(0, 1)
+    upper = _cholesky(hessian, order.flip(0), tokens).flip(0, 1)
+    spread = torch.eye(len(upper), device=upper.device)
+    torch.linalg.solve_triangular(upper, spread, upper=True, out=spread)
+    return spread
+
+
+def _cholesky(hessian: torch.Tensor, order: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Of the damped matrix, in this order. It works in place, as each copy may outweigh a block."""
+    mean, failed = hessian.diagonal().mean(), order.new_empty((), dtype=torch.int32)
     # With few tokens to a column, most correlations are chance, and leaning on them does harm.
     scarcity = max(len(hessian) / max(tokens, 1) - 0.5, 0)
     for damping in _DAMPINGS:
-        lower, failed = torch.linalg.cholesky_ex(backwards + (damping + scarcity) * identity)
+        # Transposed, since LAPACK would copy a matrix that lies by rows.
+        lower = hessian[order[:, None], order].div_(mean.where(mean > 0, 1)).T
+        lower.diagonal().add_(damping + scarcity)
+        torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:
-            spread: torch.Tensor = torch.linalg.solve_triangular(
-                lower.flip(0, 1), identity, upper=True
-            )
-            return spread
+            return lower
     raise ValueError("its inputs overflowed during calibration")

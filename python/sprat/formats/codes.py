@@ -15,8 +15,9 @@ from sprat.formats.grid import Grid, grouped, ungrouped
 from sprat.formats.integer import IntegerGrid
 from sprat.formats.spec import CODES, POSITIONS, WeightSpec
 
-# Rows are rounded a slab at a time, so that the fp32 temporaries stay small.
-_SLAB_WEIGHTS = 1 << 22
+# Rows are rounded a slab at a time, so that the fp32 temporaries stay small. On a CPU, larger
+# ones would miss the cache, and leave holes in the heap that add up to many times the layer.
+_SLAB_WEIGHTS, _CPU_SLAB_WEIGHTS = 1 << 22, 1 << 18
 
 
 def nearest_codes(weight: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Tensor]:
@@ -25,9 +26,8 @@ def nearest_codes(weight: torch.Tensor, spec: WeightSpec) -> dict[str, torch.Ten
     if weight.is_meta:
         return tensors
     largest = largest_size(weight)
-    slab = spec.scheme.group_rows * max(
-        1, _SLAB_WEIGHTS // spec.in_features // spec.scheme.group_rows
-    )
+    most, unit = _CPU_SLAB_WEIGHTS if weight.is_cpu else _SLAB_WEIGHTS, spec.scheme.group_rows
+    slab = unit * max(1, most // spec.in_features // unit)
     for first in range(0, spec.out_features, slab):
         rows, kept = weight[first : first + slab].detach().float(), None
         if spec.scheme.is_sparse:

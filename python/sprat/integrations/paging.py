@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import nn
 from sprat.checkpoints.opening import Checkpoint
 from sprat.integrations.load import model_of
 from sprat.nn.packed import PackedLayer
+
+_FEW_BYTES = 1 << 20
 
 
 class PagedModel:
@@ -39,7 +42,9 @@ class PagedModel:
             loaded = model_of(self._checkpoint, self.device, self._dtype, defer, [*keys, other])
         tensors = loaded.get_submodule(block).state_dict()
         self.model.get_submodule(block).load_state_dict(tensors, assign=True)
-        _let_go(loaded.get_submodule(block))  # It may wait long for the collector.
+        del loaded
+        if sum(tensor.nbytes for tensor in tensors.values()) > _FEW_BYTES:
+            gc.collect()  # The loader's cycles would hold the block until the collector's turn.
 
     def page_out(self, block: str) -> None:
         if self.is_paged(block):
