@@ -1,7 +1,7 @@
 set(SPRAT_CUDA_ARCHITECTURES "" CACHE STRING "In place of the variable TORCH_CUDA_ARCH_LIST")
 option(SPRAT_SM90A "Build the Hopper add-on, if 9.0 is among the architectures" ON)
 set(SPRAT_SM100A AUTO CACHE STRING
-  "Build the Blackwell add-on, if 10.0 is among them: ON, OFF, or AUTO if CUTLASS is found")
+  "Build the Blackwell add-on, if 10.0 or 10.3 is among them: ON, OFF, or AUTO if CUTLASS is found")
 
 if(NOT SPRAT_CUDA_ARCHITECTURES)
   set(SPRAT_CUDA_ARCHITECTURES "$ENV{TORCH_CUDA_ARCH_LIST}")
@@ -43,6 +43,6 @@ sprat_add_mainloop(cuda mma "${core}")
 if(SPRAT_SM90A AND 90-real IN_LIST core)
   sprat_add_mainloop(sm90a sm90a 90a-real)
 endif()
-if(SPRAT_SM100A AND 100-real IN_LIST core)
+if(SPRAT_SM100A AND (100-real IN_LIST core OR 103-real IN_LIST core))
   add_subdirectory(sm100a)
 endif()

@@ -60,9 +60,10 @@ def test_the_binding_uses_only_torchs_stable_c_functions():
 
 @pytest.mark.parametrize("name", CUDA)
 def test_a_cuda_library_loads_without_a_driver_and_holds_what_it_advertises(name):
-    assert cuda_code(name) == advertised(name)
+    # The listing names code for a family as if it were plain.
+    assert cuda_code(name) == {code.removesuffix("f") for code in advertised(name)}
     if name != "cuda":
-        assert advertised(name) == {f"sm_{name[2:]}"}
+        assert advertised(name) == {{"sm90a": "sm_90a", "sm100a": "sm_100f"}[name]}
     elif NAMED:  # A package has the defaults.
         machine_code = {f"sm_{number}" for number in (75, 80, 89, 90, 100, 120)}
         assert advertised(name) == machine_code | {"compute_80"}

@@ -80,13 +80,13 @@ def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):
 
 
 @pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0), (10, 3), (12, 0)])
-@pytest.mark.parametrize(("name", "its_own"), [("sm90a", (9, 0)), ("sm100a", (10, 0))])
-def test_an_add_on_is_for_one_capability_alone(monkeypatch, name, its_own, capability):
+@pytest.mark.parametrize(("name", "its_own"), [("sm90a", 9), ("sm100a", 10)])
+def test_an_add_on_is_for_one_family_alone(monkeypatch, name, its_own, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(backends, "find_library", lambda name: None)
     status = backends._probe.__wrapped__(name, torch.device("cuda", 0))
     cause = (
-        f"install libsprat-{name}" if capability == its_own else f"capability {its_own[0]}.0, not"
+        f"install libsprat-{name}" if capability[0] == its_own else f"capability {its_own}.x, not"
     )
     assert not status.usable and cause in status.detail
 

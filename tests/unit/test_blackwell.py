@@ -39,7 +39,7 @@ def test_hopper_runs_its_own_add_on_when_both_are_installed(gpu):
     if torch.cuda.get_device_capability(gpu) != (9, 0) or not both:
         pytest.skip("needs a Hopper GPU and both add-ons")
     layer = sprat.Linear.from_linear(torch.nn.Linear(64, 8).to(gpu, torch.float16), "mxfp8")
-    explanation, cause = sprat.explain(layer), "it is for compute capability 10.0, not 9.0"
+    explanation, cause = sprat.explain(layer), "it is for compute capability 10.x, not 9.0"
     assert (explanation.backend, explanation.others["sm100a"]) == ("sm90a", cause)
     torch.ops.sprat.load("sm100a", str(find_library("sm100a")))
     assert tuple(torch.ops.sprat.probe("sm100a", gpu.index)) == (False, cause)

@@ -9,7 +9,7 @@ import torch
 
 import sprat
 from native import compile_cpp
-from sprat.cli import installation
+from sprat.cli import diagnosis, installation
 from sprat.cli.main import main
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
@@ -59,6 +59,27 @@ def test_which_code_of_the_core_a_gpu_would_run(monkeypatch, held, name, code):
     monkeypatch.setattr(architectures, "load_backend", lambda name: None)
     monkeypatch.setattr(torch.ops.sprat, "architectures", lambda name: held, raising=False)
     assert Architecture.named(name).code_in(backends.NATIVE_BACKENDS["cuda"]) == code
+
+
+@pytest.mark.parametrize(
+    ("blackwell", "name", "expected"),
+    [
+        ("sm_100f", "10.0", "sm100a"),
+        ("sm_100f", "10.3", "sm100a"),
+        ("sm_100a", "10.3", "cuda"),
+        ("sm_100f", "11.0", "cuda"),
+        ("sm_100f", "12.1", "cuda"),
+        ("sm_100f", "9.0", "sm90a"),
+    ],
+)
+def test_doctor_predicts_each_format_by_what_is_held(monkeypatch, blackwell, name, expected):
+    held = {"cuda": DEFAULT_CODE, "sm90a": "sm_90a", "sm100a": blackwell}
+    monkeypatch.setattr(architectures, "load_backend", lambda name: None)
+    monkeypatch.setattr(torch.ops.sprat, "architectures", held.get, raising=False)
+    kernels = diagnosis._predicted(Architecture.named(name))["kernels"]
+    assert kernels["mxfp4"] == expected and kernels["w4a16"] == expected.replace("sm100a", "cuda")
+    unlisted = {f for f in sprat.formats() if "cuda" not in Scheme.of(f).variants[0].backends}
+    assert {format for format in kernels if kernels[format] == "reference"} == unlisted
 
 
 def test_doctor_answers_for_other_nodes(capsys):

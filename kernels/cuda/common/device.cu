@@ -86,11 +86,11 @@ int code_architecture(int device) {
   });
 }
 
-void require_capability(int device, int capability) {
+void require_family(int device, int major) {
   const int found = device_facts(device).capability;
-  if (found == capability) return;
-  throw std::runtime_error("it is for compute capability " + capability_name(capability) +
-                           ", not " + capability_name(found));
+  if (found / 10 == major) return;
+  throw std::runtime_error("it is for compute capability " + std::to_string(major) + ".x, not " +
+                           capability_name(found));
 }
 
 }  // namespace sprat::cuda

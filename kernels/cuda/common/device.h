@@ -43,7 +43,7 @@ Partition partition_of(const SpratContext& context);
 // even on a newer GPU. Throws if the library holds nothing that the device can run.
 int code_architecture(int device);
 
-// For an add-on. Throws unless the device has exactly this capability.
-void require_capability(int device, int capability);
+// For an add-on. Throws unless the device's capability has this major version.
+void require_family(int device, int major);
 
 }  // namespace sprat::cuda

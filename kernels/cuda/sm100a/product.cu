@@ -13,8 +13,8 @@ extern "C" CUresult cuDriverGetVersion(int* version) {
 namespace sprat::cuda::sm100a {
 
 std::string probe_product(int device) {
-  require_capability(device, 100);
-  return "block-scaled tcgen05, code for " + capability_name(code_architecture(device)) + "a";
+  require_family(device, 10);
+  return "block-scaled tcgen05, code for " + capability_name(code_architecture(device));
 }
 
 void multiply(const Product& product, const SpratContext& context) {

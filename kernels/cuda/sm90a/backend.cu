@@ -43,7 +43,7 @@ Plan plan_for(const Gemm& gemm, int forced, const SpratContext& context) {
 
 struct Backend : CommonBackend {
   static std::string probe(int device) {
-    require_capability(device, 90);
+    require_family(device, 9);
     return "wgmma and TMA, code for " + capability_name(code_architecture(device)) + "a";
   }
 

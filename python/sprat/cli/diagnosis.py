@@ -150,9 +150,7 @@ def _gpu_problems(gpu: Architecture, driver: bool) -> list[Facts]:
     problems = [] if _torch_serves(amd) else [_torch_problem(amd, f"{gpu.name} GPUs", gpu, driver)]
     for row in reversed(rows):
         if find_library(row.name) is None:
-            text = (
-                f"{gpu.name} would {'be faster with' if row.capability else 'need'} {row.package}"
-            )
+            text = f"{gpu.name} would {'be faster with' if row.family else 'need'} {row.package}"
         elif not load_backend(row.name) and gpu.code_in(row) is None:
             text = f"{find_library(row.name)} holds no code for {gpu.name}"
         else:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from sprat.formats.elements import Element
 from sprat.formats.spec import WeightSpec
 from sprat.runtime.backends import NativeBackend, load_backend
 
@@ -41,7 +40,7 @@ class Architecture:
             return self.name in row.amd_architectures
         is_nvidias = row.device_type == "cuda" and not row.amd_architectures
         return (
-            is_nvidias and self.capability >= _OLDEST and row.capability in (None, self.capability)
+            is_nvidias and self.capability >= _OLDEST and row.family in (None, self.capability[0])
         )
 
     def code_in(self, row: NativeBackend) -> str | None:
@@ -52,8 +51,10 @@ class Architecture:
         if self.capability is None:
             return self.name if self.name in held else None
         # Machine code runs on later GPUs of its own major version, and PTX on all later ones.
+        # Code whose name ends in "a" runs on its own alone.
         major = self.capability[0]
         older = [code for code in held if _capability_of(code) <= self.capability]
+        older = [c for c in older if not c.endswith("a") or _capability_of(c) == self.capability]
         machine_code = [c for c in older if c.startswith("sm_") and _capability_of(c)[0] == major]
         ptx = [code for code in older if code.startswith("compute_")]
         return max(machine_code or ptx, key=_capability_of, default=None)
@@ -61,11 +62,9 @@ class Architecture:
     def runs(self, row: NativeBackend, spec: WeightSpec) -> bool:
         """In float16, which every GPU back end takes."""
         code = self.code_in(row)
-        if code is None:
+        if code is None or row.name not in spec.scheme.variants[0].backends:
             return False
-        if row.name == "cuda":  # Its own answer depends on the GPU that is here.
-            return not spec.scheme.is_sparse or _capability_of(code) > _OLDEST
-        return not torch.ops.sprat.refusal(row.name, spec.fields(), int(Element.FP16), 0)
+        return row.name != "cuda" or not spec.scheme.is_sparse or _capability_of(code) > _OLDEST
 
 
 def _capability_of(code: str) -> tuple[int, int]:

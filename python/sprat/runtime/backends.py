@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import platform
 import threading
 import warnings
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ class NativeBackend:
     name: str
     device_type: str
     package: str
-    capability: tuple[int, int] | None = None  # Of the only GPUs that an add-on is for.
+    family: int | None = None  # The major compute capability that an add-on is for.
     amd_architectures: tuple[str, ...] = ()  # ROCm builds of torch call their devices "cuda" too.
     proven: bool = True  # Whether it has run on its hardware. If not, it is checked before use.
 
@@ -33,8 +34,8 @@ class NativeBackend:
 NATIVE_BACKENDS = {
     row.name: row
     for row in [
-        NativeBackend("sm100a", "cuda", "libsprat-sm100a", capability=(10, 0), proven=False),
-        NativeBackend("sm90a", "cuda", "libsprat-sm90a", capability=(9, 0)),
+        NativeBackend("sm100a", "cuda", "libsprat-sm100a", family=10, proven=False),
+        NativeBackend("sm90a", "cuda", "libsprat-sm90a", family=9),
         NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
         NativeBackend(
             "rocm",
@@ -43,7 +44,7 @@ NATIVE_BACKENDS = {
             amd_architectures=("gfx90a", "gfx942", "gfx950"),
             proven=False,
         ),
-        NativeBackend("cpu", "cpu", "libsprat"),
+        NativeBackend("cpu", "cpu", "libsprat", proven=platform.machine() != "aarch64"),
     ]
 }
 
@@ -132,11 +133,11 @@ def _probe(name: str, device: torch.device) -> BackendStatus:
         )
     if device.type == "cuda" and (cause := _other_maker(row)):
         return BackendStatus(name, False, cause)
-    if row.capability:
+    if row.family:
         # Before looking for the library, so that no one is told to install what would not help.
         found = torch.cuda.get_device_capability(device)
-        if found != row.capability:
-            cause = "it is for compute capability {}.{}, not {}.{}".format(*row.capability, *found)
+        if found[0] != row.family:
+            cause = "it is for compute capability {}.x, not {}.{}".format(row.family, *found)
             return BackendStatus(name, False, cause)
         if find_library(name) is None:
             return BackendStatus(name, False, f"it would be faster here; install {row.package}")
