@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +19,7 @@ SIMULATED = {
     for name, device_type in {"sm100a_mock": "cuda", **dict.fromkeys(EMULATED, "cpu")}.items()
 }
 TESTED = NATIVE_BACKENDS | SIMULATED
+QEMU_CPU = os.environ.get("SPRAT_TEST_QEMU_CPU")  # See tests/aarch64.
 
 
 def known(name):
@@ -55,7 +57,7 @@ class Target:
         return "gfx90a" in self.backend
 
     def size(self, usual, emulated):
-        return emulated if self.is_emulated else usual
+        return emulated if self.is_emulated or QEMU_CPU else usual
 
     def runs(self, scheme):
         """By formats.json and the docs' table of back ends, and never by asking the library."""

@@ -1,7 +1,23 @@
-sprat_add_backend(cpu ${CMAKE_SYSTEM_PROCESSOR} backend.cpp dequantize.cpp layout.cpp portable.cpp)
+sprat_add_backend(cpu ${CMAKE_SYSTEM_PROCESSOR} backend.cpp dequantize.cpp layout.cpp paths.cpp)
 target_compile_options(sprat_cpu PRIVATE -O3 -ffp-contract=fast -fno-trapping-math)
 # The quantizers are in this file, and must round as the reference does.
 set_source_files_properties(backend.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
+function(sprat_add_instruction_set file)
+  target_sources(sprat_cpu PRIVATE ${file}.cpp)
+  set_source_files_properties(${file}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  sprat_add_instruction_set(arm/neon)
+  sprat_add_instruction_set(arm/neon_bf16 -march=armv8.2-a+bf16)
+  sprat_add_instruction_set(arm/neon_dot -march=armv8.2-a+dotprod)
+  sprat_add_instruction_set(arm/neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+  # Scheduling before registers are allocated spills a tile's accumulators.
+  target_compile_options(sprat_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+else()
+  sprat_add_instruction_set(portable)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mtune=generic)
@@ -11,7 +27,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_bf16 ${avx512_vnni} -mavx512bf16)
   set(amx ${avx512_bf16} -mamx-tile -mamx-bf16 -mamx-int8)
   foreach(isa avx2 avx_vnni avx512 avx512_vnni avx512_bf16 amx)
-    target_sources(sprat_cpu PRIVATE ${isa}.cpp)
-    set_source_files_properties(${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+    sprat_add_instruction_set(x86/${isa} ${${isa}})
   endforeach()
 endif()

@@ -1,7 +1,4 @@
 // The `cpu` back end: its table, and the choice of instruction set.
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <cstdlib>
 
 #include "abi/formats.h"
@@ -16,46 +13,12 @@
 namespace sprat::cpu {
 namespace {
 
-struct Path {
-  std::string name;
-  bool available;
-  GemmFor *floats, *bf16, *integers;
-};
-
-#ifdef __x86_64__
-// Linux saves AMX's registers only for a process that has asked. Older headers lack the names.
-bool may_use_tile_registers() {
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
-#endif
-
 // The fastest path that this processor has, unless SPRAT_CPU_ISA names one.
 Path choose_path() {
-#ifdef __x86_64__
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
-                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
-  const bool amx = bf16 && __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
-#endif
-  const Path paths[] = {
-#ifdef __x86_64__
-      {"amx", amx && may_use_tile_registers(), kAvx512Floats, kAmxBf16, kAmxIntegers},
-      {"avx512_bf16", bf16, kAvx512Floats, kAvx512Bf16, kAvx512VnniIntegers},
-      {"avx512_vnni", vnni, kAvx512Floats, kAvx512Floats, kAvx512VnniIntegers},
-      {"avx512", avx512, kAvx512Floats, kAvx512Floats, kAvx2Integers},
-      {"avx_vnni", avx2 && __builtin_cpu_supports("avxvnni"), kAvx2Floats, kAvx2Floats,
-       kAvxVnniIntegers},
-      {"avx2", avx2, kAvx2Floats, kAvx2Floats, kAvx2Integers},
-#endif
-      {"portable", true, kPortableFloats, kPortableFloats, kPortableIntegers},
-  };
   const char* variable = std::getenv("SPRAT_CPU_ISA");
   const std::string wanted = variable ? variable : "";
   std::string available;
-  for (const Path& path : paths) {
+  for (const Path& path : paths()) {
     if (!path.available) continue;
     if (wanted.empty() || wanted == path.name) return path;
     available += (available.empty() ? "" : ", ") + path.name;

@@ -22,9 +22,7 @@ class StripGemm {
   static constexpr int kStripVectors = Accumulators::kStripVectors,
                        kTileVectors = Accumulators::kTileVectors;
   static constexpr int kRowBytes = Row::kShape.bytes();
-  // Up to this many tokens, weights are decoded in registers as they are used. For more, a run is
-  // decoded once into a panel.
-  static constexpr int kDirectTokens = Isa::kMatrixTokens ? 2 : 4;
+  static constexpr int kDirectTokens = Isa::kDirectTokens;
   // One token needs this many independent accumulators to cover the latency of a multiply-add.
   static constexpr int kLoneTokenVectors = 4;
 
@@ -100,7 +98,8 @@ class StripGemm {
     if constexpr (Accumulators::kIsFloat) {
       return totals;
     } else {
-      return __builtin_convertvector(typename Isa::Ints(totals - Decoder::kOffset * input_sum),
+      constexpr uint32_t kExcess = Decoder::kOffset - Isa::kWeightShift;
+      return __builtin_convertvector(typename Isa::Ints(totals - kExcess * input_sum),
                                      typename Isa::Floats);
     }
   }
@@ -154,7 +153,7 @@ class StripGemm {
         // Made in place: a copy would go through memory, and stall on its own stores.
         return [this, row, weights = run.template weights<kTileVectors>(row, vector)](
                    int step, int v) __attribute__((always_inline)) {
-          return accumulators_.panel[row][step][v] = weights(step, v);
+          return accumulators_.panel[row * Accumulators::kRowSteps + step][v] = weights(step, v);
         };
       };
       accumulators_.template add_tile<kDirectTokens, kTileVectors>(kDirectTokens, 0, vector,
@@ -174,7 +173,7 @@ class StripGemm {
           decoded[step] = weights(step, v);
         }
         SPRAT_UNROLL for (int step = 0; step < Accumulators::kRowSteps; ++step) {
-          accumulators_.panel[skipped + row][step][v] = decoded[step];
+          accumulators_.panel[(skipped + row) * Accumulators::kRowSteps + step][v] = decoded[step];
         }
       }
     }

@@ -12,6 +12,8 @@ template <class Vector>
 SPRAT_INLINE void keep_in_order([[maybe_unused]] Vector& vector) {
 #ifdef __x86_64__
   asm volatile("" : "+v"(vector));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(vector));
 #endif
 }
 
@@ -23,6 +25,10 @@ struct Vectors {
   static constexpr int kRegisters = Registers;
   static constexpr int kOperandDepth = 1;  // Inputs that one multiply consumes.
   static constexpr int kMatrixTokens = 0;  // Rows of a matrix unit, if there is one.
+  static constexpr bool kPairsTokens = false;
+  // Up to this many tokens, weights are decoded in registers as they are used. For more, a run is
+  // decoded once into a panel. With few lanes, more tokens would leave the decoder no registers.
+  static constexpr int kDirectTokens = Lanes > 4 ? 4 : 2;
 
   struct ThreadScope {};
 
@@ -83,12 +89,33 @@ struct FloatLanes : Vectors<Lanes, Registers> {
   }
 };
 
+// Multiplies pairs of bf16 inputs. Nothing is rounded first: every decoded weight is exact in bf16,
+// and the accumulators are fp32.
+template <int Lanes, int Registers>
+struct PairLanes : FloatLanes<Lanes, Registers> {
+  static constexpr int kOperandDepth = 2;
+
+  using Words = typename FloatLanes<Lanes, Registers>::Words;
+  using Operand = Words;
+  using Input = uint16_t;
+
+  SPRAT_INLINE static Input stage(float input) { return bits_as<uint32_t>(input) >> 16; }
+
+  SPRAT_INLINE static Operand operand(auto weights_of_input, int step) {
+    return Words(weights_of_input(2 * step)) >> 16 | Words(weights_of_input(2 * step + 1));
+  }
+
+  // 16 - zero in every byte: adding a code gives an index into a table of -16 to 15.
+  SPRAT_INLINE static Words int4_zeros(Words zeros) { return (16 - zeros) * 0x01010101; }
+};
+
 // Multiplies unsigned bytes of weights by signed inputs. Sums may wrap: the true one fits.
 template <int Lanes, int Registers>
 struct IntegerLanes : Vectors<Lanes, Registers> {
   using Accumulators = typename Vectors<Lanes, Registers>::Words;
   using Operand = Accumulators;
   using Input = int32_t;
+  static constexpr int kWeightShift = 0;  // What `operand` takes off each weight.
 
   SPRAT_INLINE static int stage(int8_t input) { return input; }
 
@@ -100,6 +127,17 @@ struct IntegerLanes : Vectors<Lanes, Registers> {
                                                 const Input* x) {
     return accumulators + weights * uint32_t(*x);
   }
+};
+
+// The same on a dot product, which takes four inputs a lane.
+template <int Lanes, int Registers>
+struct QuadLanes : IntegerLanes<Lanes, Registers> {
+  static constexpr int kOperandDepth = 4;
+
+  using Operand = typename IntegerLanes<Lanes, Registers>::Operand;
+  using Input = int8_t;
+
+  SPRAT_INLINE static Operand operand(auto bytes_of_quad, int step) { return bytes_of_quad(step); }
 };
 
 }  // namespace sprat::cpu

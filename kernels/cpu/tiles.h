@@ -28,7 +28,7 @@ struct StripAccumulators {
   const float* input_scales;  // One a token.
   int rows;
   typename Isa::Floats scales[kStripVectors];
-  Operand panel[kTileK / kRowInputs][kRowSteps][kTileVectors];  // Stays in L1.
+  Operand panel[kTileK / kRowInputs * kRowSteps][kTileVectors];  // Stays in L1.
 
   Accumulators totals[kBatchTokens][kStripVectors];
 
@@ -55,17 +55,20 @@ struct StripAccumulators {
         }
       }
     }
-    SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
-      SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) add(token + t, vector + v, accumulators[t][v]);
-    }
+    add_all(token, vector, accumulators);
   }
 
   // This and the next are not inlined: all decoders share them.
   __attribute__((noinline)) void add_panel(int first_token, int vector) {
+    if constexpr (Isa::kPairsTokens) Isa::pair_steps(panel, rows * kRowSteps);
     for (int token = first_token; token < tokens; token += kTileTokens) {
-      add_tile<kTileTokens, kTileVectors>(tokens - token, token, vector, [&](int row) {
-        return [this, row](int step, int v) { return panel[row][step][v]; };
-      });
+      if constexpr (Isa::kPairsTokens) {
+        add_pairs<kTileTokens>(tokens - token, token, vector);
+      } else {
+        add_tile<kTileTokens, kTileVectors>(tokens - token, token, vector, [&](int row) {
+          return [this, row](int step, int v) { return panel[row * kRowSteps + step][v]; };
+        });
+      }
     }
   }
 
@@ -80,7 +83,8 @@ struct StripAccumulators {
     const int skipped = rows_before_run();
     const int whole_rows = round_up(skipped + rows, Isa::kMatrixInputs / kRowInputs);
     for (int row = 0; row < whole_rows; ++row) {
-      if (row < skipped || row >= skipped + rows) __builtin_memset(panel[row], 0, sizeof panel[0]);
+      if (row >= skipped && row < skipped + rows) continue;
+      __builtin_memset(panel + row * kRowSteps, 0, kRowSteps * sizeof panel[0]);
     }
     // Each matrix of accumulators is scaled a turn late, while the unit works on the next.
     constexpr int kRows = Isa::kMatrixTokens, kLineInputs = 64 / sizeof(Input);
@@ -89,8 +93,7 @@ struct StripAccumulators {
     const Input* inputs = x - skipped * kRowInputs;
     for (int turn = 0; turn <= waves; ++turn, inputs += kRows * kTileK) {
       if (turn < waves) {
-        Isa::multiply_matrices(accumulators[turn % 2], inputs, panel[0][0],
-                               whole_rows * kRowInputs);
+        Isa::multiply_matrices(accumulators[turn % 2], inputs, panel[0], whole_rows * kRowInputs);
       }
       if (turn == 0) continue;
       const int first = (turn - 1) * kRows;
@@ -104,6 +107,23 @@ struct StripAccumulators {
   }
 
  private:
+  template <int Tokens>
+  SPRAT_INLINE void add_pairs(int count, int token, int vector) {
+    if constexpr (Tokens > 1) {
+      if (count < Tokens) return add_pairs<Tokens - 1>(count, token, vector);
+    }
+    Accumulators accumulators[Tokens][kTileVectors];
+    Isa::multiply_pairs(accumulators, x + token * kTileK, panel, rows * kRowSteps);
+    add_all(token, vector, accumulators);
+  }
+
+  template <int Tokens, int Vectors>
+  SPRAT_INLINE void add_all(int token, int vector, Accumulators (&accumulators)[Tokens][Vectors]) {
+    SPRAT_UNROLL for (int t = 0; t < Tokens; ++t) {
+      SPRAT_UNROLL for (int v = 0; v < Vectors; ++v) add(token + t, vector + v, accumulators[t][v]);
+    }
+  }
+
   SPRAT_INLINE void add(int token, int vector, Accumulators accumulators) {
     if constexpr (ScalesInputs) accumulators *= input_scales[token];
     if constexpr (kIsFloat) {

@@ -18,6 +18,8 @@ def test_every_weight_code_with_every_zero_point_and_group_scale(target, scheme)
         sizes = codes.view(FLOAT_DTYPES[scheme.element]).to(target.dtype).abs()
         codes = codes[sizes.isfinite() & (sizes >= torch.finfo(target.dtype).smallest_normal)]
     widest = target.size(256, emulated=64 if scheme.is_sparse else 128)
+    if target.backend == "cpu" and len(codes) <= 256 and not scheme.zero_point:
+        widest = 32  # Its layout repeats after 8 inputs.
     n, width = 16 * min(max(len(codes), 32), 256), min(max(len(codes), 64), widest)
     stride = width if len(codes) > 256 else 1
     k = 2 * width if scheme.is_sparse else width

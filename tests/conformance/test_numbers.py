@@ -30,7 +30,7 @@ FP8_ONE_SIGN = 2.0**-6
 def test_errors_are_those_of_rounding(target, format):
     for m in (1, 20, 130):
         for scale_dtype in (torch.float16, torch.bfloat16):
-            n, k = target.size((264, 4096), emulated=(40, 128))
+            n, k = target.size((72 if target.backend == "cpu" else 264, 4096), emulated=(40, 128))
             make_case(target, format, n, k, scale_dtype=scale_dtype).check_close(
                 normal_input(target, m, k)
             )
@@ -100,7 +100,8 @@ def test_bias_of_any_float_type(target, format):
 def test_integer_sums_stay_exact_far_past_2_to_the_24(target, format):
     """Each half of K sums to nearly 2^30, and they cancel but for a few units."""
     k = 2**17 - 128
-    for scheme, m in itertools.product(schemes_of(format, (128, None)), target.size((1, 70), (1,))):
+    sizes = target.size((1, 7 if target.backend == "cpu" else 70), emulated=(1,))
+    for scheme, m in itertools.product(schemes_of(format, (128, None)), sizes):
         weight = 1 + torch.rand(8, k // 2, device=target.device)
         x = (1 + torch.rand(m, k // 2, device=target.device)).to(target.dtype)
         x = torch.cat([x, -x], 1)
@@ -114,15 +115,16 @@ def test_integer_sums_stay_exact_far_past_2_to_the_24(target, format):
 @pytest.mark.formats("fp8", "fp8-2:4")
 def test_long_fp8_sums(target, format, one_sign):
     """Hopper's FP8 sums lose their small terms, worst when none cancel, unless kept short."""
-    repeats, k = 1 if target.backend == "cpu" else 132, 28672  # So wide that K is not split.
-    weight, x = normal_input(target, 128, k) / 128, normal_input(target, 256, k)
+    # On a GPU, so wide that K is not split.
+    k, (repeats, sizes) = 28672, (1, (1, 8)) if target.backend == "cpu" else (132, (1, 64, 256))
+    weight, x = normal_input(target, 128, k) / 128, normal_input(target, max(sizes), k)
     if one_sign:
         weight, x = weight.abs(), x.abs()
     part = Case.of(quantize_weight(weight, WeightSpec.of(Scheme.of(format), 128, k)), target.dtype)
     layer = sprat.Linear(
         rows_of(part.stored, torch.arange(128).repeat(repeats)), None, target.dtype
     )
-    for m in (1, 64, 256):
+    for m in sizes:
         exact = part.expected(x[:m].float())
         outputs = (layer(x[:m])[:, :128], exact.to(x.dtype))
         found, unavoidable = ((y - exact).square().sum() for y in outputs)

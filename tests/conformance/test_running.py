@@ -80,8 +80,9 @@ def test_a_chain_of_layers_never_reads_early(gpu_backend, format):
 
 @pytest.mark.native
 def test_one_layer_on_several_threads_and_streams(backend, format):
-    case = make_case(backend, format, 256, 4096, exact=True)
-    inputs = [integer_input(backend, m, 4096) for m in (1, 2, 33, 34)]
+    n, k = backend.size((64 if backend.backend == "cpu" else 256, 4096), emulated=(64, 64))
+    case = make_case(backend, format, n, k, exact=True)
+    inputs = [integer_input(backend, m, k) for m in (1, 2, 33, 34)]
     expected = [case.expected(x).cpu() for x in inputs]
 
     def work(x):

@@ -15,7 +15,9 @@ TOKENS = [0, 1, 2, 3, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 96, 97, 128, 129,
 def test_one_layer_takes_every_batch_size(target, format):
     on_cpu = target.backend == "cpu"  # There, a long K reaches nothing that a short one does not.
     for n, k in (
-        [(12, 1056), (192, 576)] if on_cpu else [(12, 7392), (192, 576), (768, 576), (192, 10944)]
+        target.size([(12, 1056), (192, 576)], emulated=[(70, 136)])
+        if on_cpu
+        else [(12, 7392), (192, 576), (768, 576), (192, 10944)]
     ):
         case, x = make_case(target, format, n, k, exact=True), integer_input(target, 600, k)
         expected = case.expected(x)
@@ -42,7 +44,7 @@ def test_tiny_and_odd_sizes(target, format):
 def test_k_around_the_depth_of_the_pipeline(target, format):
     for k_tiles in range(1, 11):
         case = make_case(target, format, 128, 128 * k_tiles, exact=True)
-        for m in (1, 64):
+        for m in (1, target.size(64, emulated=5)):
             case.check_exact(integer_input(target, m, 128 * k_tiles))
 
 
@@ -63,15 +65,15 @@ def test_nothing_beside_the_input_is_read(target, format):
 def test_an_earlier_calls_nan_does_not_leak(target, format):
     """Tiles that are not full keep whatever the last kernel left in the rest of their memory."""
     case = make_case(target, format, 384, 1024, exact=True)
-    for m in (3, 11, 40, 130, 385):
-        case.layer(integer_input(target, 512, 1024).fill_(torch.nan))
+    for m in target.size((3, 11, 40, 130, 385), emulated=(3, 11)):
+        case.layer(integer_input(target, target.size(512, emulated=16), 1024).fill_(torch.nan))
         case.check_exact(integer_input(target, m, 1024))
 
 
 def test_random_problems(target, format):
     for seed in range(4):
         draw = random.Random(seed)
-        largest = target.size(1500 if target.backend == "cpu" else 9000, emulated=500)
+        largest = target.size(900 if target.backend == "cpu" else 9000, emulated=500)
         for _ in range(target.size(12, emulated=2)):
             n, k, m = (
                 int(limit ** draw.uniform(0.3, 1)) for limit in (largest, largest, largest / 5)

@@ -1,4 +1,4 @@
-// Traits for integer inputs on VNNI's dot product, which takes four inputs a lane.
+// Traits for integer inputs on VNNI's dot product.
 #pragma once
 
 #include <immintrin.h>
@@ -8,15 +8,9 @@
 namespace sprat::cpu {
 
 template <int Lanes, int Registers>
-struct ByteQuads : IntegerLanes<Lanes, Registers> {
-  static constexpr int kOperandDepth = 4;
-
-  using Accumulators = typename IntegerLanes<Lanes, Registers>::Accumulators;
-  using Input = int8_t;
-
-  SPRAT_INLINE static Accumulators operand(auto bytes_of_quad, int step) {
-    return bytes_of_quad(step);
-  }
+struct ByteQuads : QuadLanes<Lanes, Registers> {
+  using Accumulators = typename QuadLanes<Lanes, Registers>::Accumulators;
+  using Input = typename QuadLanes<Lanes, Registers>::Input;
 
   SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Accumulators weights,
                                                 const Input* x) {

@@ -1,5 +1,4 @@
-// Traits for bf16 inputs on AVX-512's dot product, which takes two inputs a lane. Nothing is
-// rounded: every decoded weight is exact in bf16, and the accumulators are fp32.
+// Traits for bf16 inputs on AVX-512's dot product.
 #pragma once
 
 #include <immintrin.h>
@@ -8,21 +7,7 @@
 
 namespace sprat::cpu {
 
-struct Bf16Pairs : FloatLanes<16, 32> {
-  static constexpr int kOperandDepth = 2;
-
-  using Operand = __m512bh;
-  using Input = uint16_t;
-
-  SPRAT_INLINE static Input stage(float input) { return bits_as<uint32_t>(input) >> 16; }
-
-  SPRAT_INLINE static Operand operand(auto weights_of_input, int step) {
-    return Operand(Words(weights_of_input(2 * step)) >> 16 | Words(weights_of_input(2 * step + 1)));
-  }
-
-  // 16 - zero in every byte: adding a code gives an index into the table of -16 to 15.
-  SPRAT_INLINE static Words int4_zeros(Words zeros) { return (16 - zeros) * 0x01010101; }
-
+struct Bf16Pairs : PairLanes<16, 32> {
   SPRAT_INLINE static Operand int4_operand(Words words, Words zeros, int step) {
     constexpr VectorOf<uint16_t, 32>::type kIntegers = {
         0xc180, 0xc170, 0xc160, 0xc150, 0xc140, 0xc130, 0xc120, 0xc110, 0xc100, 0xc0e0, 0xc0c0,
@@ -43,8 +28,8 @@ struct Bf16Pairs : FloatLanes<16, 32> {
 
   SPRAT_INLINE static Accumulators multiply_add(Accumulators accumulators, Operand weights,
                                                 const Input* x) {
-    return _mm512_dpbf16_ps(accumulators, weights,
-                            Operand(_mm512_set1_epi32(load_vector<int32_t>(x))));
+    return _mm512_dpbf16_ps(accumulators, __m512bh(weights),
+                            __m512bh(_mm512_set1_epi32(load_vector<int32_t>(x))));
   }
 };
 

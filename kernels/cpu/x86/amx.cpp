@@ -1,7 +1,7 @@
 // Intel's matrix unit. A decoded panel is already laid out as its B operand.
-#include "cpu/bf16_pairs.h"
-#include "cpu/byte_quads.h"
 #include "cpu/formats.h"
+#include "cpu/x86/bf16_pairs.h"
+#include "cpu/x86/byte_quads.h"
 
 namespace sprat::cpu {
 namespace {
@@ -10,7 +10,7 @@ template <class Base>
 struct Amx : Base {
   using Input = typename Base::Input;
   using Operand = typename Base::Operand;
-  static constexpr int kMatrixTokens = kTokenPadding;
+  static constexpr int kMatrixTokens = kTokenPadding, kDirectTokens = 2;
   static constexpr int kMatrixInputs = 64 / sizeof(Input);
 
   // All eight tile registers as 16 rows of 64 bytes, for as long as this lives.

@@ -1,5 +1,5 @@
-#include "cpu/byte_quads.h"
 #include "cpu/formats.h"
+#include "cpu/x86/byte_quads.h"
 
 namespace sprat::cpu {
 

@@ -1,5 +1,5 @@
-#include "cpu/bf16_pairs.h"
 #include "cpu/formats.h"
+#include "cpu/x86/bf16_pairs.h"
 
 namespace sprat::cpu {
 
