@@ -5,6 +5,8 @@ conda_forge_output_validation: true
 conda_build:
   error_overlinking: true
   pkg_format: "2"
+provider:
+  linux_aarch64: github_actions
 github:
   branch_name: main
   repo_name: sprat-feedstock

@@ -7,6 +7,3 @@ c_stdlib_version:  # [linux]
 hip_clang_version:
   - None
   - "20"
-
-docker_image:                            # [linux]
-  - condaforge/linux-anvil-x86_64:alma9  # [linux]

@@ -6,11 +6,10 @@ context:
   cuda: ${{ cuda_compiler_version != "None" }}
   rocm: ${{ hip_clang_version != "None" }}
   variant: ${{ "cuda" ~ (cuda_compiler_version | version_to_buildstring) if cuda else "rocm" if rocm else "cpu" }}
-  # Solvers take the variant of least rank that they can: the newest CUDA that the driver runs, else
-  # the CPU, and ROCm only when nothing else is allowed.
-  rank: ${{ 3 if rocm else 2 if not cuda else 1 if cuda_compiler_version == "12.9" else 0 }}
-  # pixi sees only whether a variant is held back, not how far, so the build number ranks them too.
-  ranked_number: ${{ build_number + 100 * (3 - rank) }}
+  # Solvers take the highest number that they can: the newest CUDA that the driver runs, else the
+  # CPU, and ROCm only when nothing else is allowed.
+  rank: ${{ 0 if rocm else 100 if not cuda else 200 if cuda_compiler_version == "12.9" else 300 }}
+  ranked_number: ${{ build_number + rank }}
 
 recipe:
   name: sprat
@@ -21,7 +20,7 @@ source:
 
 build:
   number: ${{ ranked_number }}
-  skip: not linux or (cuda and rocm)
+  skip: not linux or (rocm and (cuda or not x86_64))
 
 outputs:
   # Compiles every library once. The packages below only pick their files. Those that inherit from
@@ -40,6 +39,7 @@ outputs:
             - clang-tools ${{ hip_clang_version }}.*
             - lld ${{ hip_clang_version }}.*
         - cmake >=3.26
+        - jq
         - ninja
       host:
         # The stable ABI of the oldest torch serves every later one, on every device.
@@ -68,8 +68,6 @@ outputs:
         - lib/sprat/libsprat_cpu.so
         - lib/sprat/libsprat_cuda.so
         - lib/sprat/libsprat_rocm.so
-      variant:
-        down_prioritize_variant: ${{ rank }}
       dynamic_linking:
         overlinking_behavior: error
         missing_dso_allowlist: ["libtorch*.so"]
@@ -119,6 +117,12 @@ outputs:
           - SPRAT_TEST_LIBRARIES="torch cpu ${{ 'cuda' if cuda else 'rocm' if rocm else '' }}" pytest -q tests/packaging/test_libraries.py
     about:
       summary: The torch binding and the core kernels of sprat
+      license: BSD-3-Clause${{ " AND LicenseRef-NVIDIA-End-User-License-Agreement" if cuda else "" }}
+      license_file:
+        - LICENSE
+        - third-party-licenses/pytorch/
+        - if: cuda
+          then: third-party-licenses/cuda-runtime/
 
   - package:
       name: libsprat-sm90a
@@ -152,6 +156,8 @@ outputs:
           - SPRAT_TEST_LIBRARIES=sm90a pytest -q tests/packaging/test_libraries.py
     about:
       summary: sprat's kernels for Hopper GPUs
+      license: BSD-3-Clause AND LicenseRef-NVIDIA-End-User-License-Agreement
+      license_file: [LICENSE, third-party-licenses/cuda-runtime/]
 
   - package:
       name: libsprat-sm100a
@@ -185,6 +191,8 @@ outputs:
           - SPRAT_TEST_LIBRARIES=sm100a pytest -q tests/packaging/test_libraries.py
     about:
       summary: sprat's block-scaled kernels for Blackwell GPUs
+      license: BSD-3-Clause AND LicenseRef-NVIDIA-End-User-License-Agreement
+      license_file: [LICENSE, third-party-licenses/cuda-runtime/, third-party-licenses/cutlass/]
 
   # The same files in every variant. Solvers settle what was asked for first, so only here does the
   # ranking hold; docs/maintaining.md says what goes wrong with a single build.
@@ -197,8 +205,6 @@ outputs:
       python:
         entry_points:
           - sprat = sprat.cli.main:main
-      variant:
-        down_prioritize_variant: ${{ rank }}
     requirements:
       host:
         - python 3.11.*
@@ -216,7 +222,7 @@ outputs:
         - tqdm
     tests:
       - package_contents:
-          site_packages: [sprat]
+          site_packages: [sprat, sprat/startup/sitecustomize.py]
       # Build machines have no GPU, so the CUDA variants would only repeat this, with 10 GB of torch.
       - if: not cuda
         then:
@@ -232,8 +238,6 @@ outputs:
     build:
       skip: not cuda
       string: ${{ variant }}_h${{ hash }}_${{ ranked_number }}
-      variant:
-        down_prioritize_variant: ${{ rank }}
     requirements:
       run:
         - ${{ pin_subpackage("sprat", exact=True) }}

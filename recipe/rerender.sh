@@ -13,9 +13,9 @@ git init --quiet "$copy"
 conda-smithy rerender --feedstock_directory "$copy" --no-check-uptodate \
   --exclusive-config-file "$CONDA_PREFIX/conda_build_config.yaml" >"$copy/log" 2>&1 ||
   { cat "$copy/log" >&2; exit 1; }
-# Images go by their short names, as in conda_build_config.yaml, so that a mirror can serve them.
-sed -i -E 's|[a-z.]+/condaforge/|condaforge/|' "$copy/.scripts/run_docker_build.sh"
 for path in "${rendered[@]}"; do
+  # Images go by their short names, so that a mirror can serve them.
+  find "$copy/$path" -type f -exec sed -i -E 's|[a-z.]+/condaforge/|condaforge/|' {} +
   if [[ ${1:-} == --check ]]; then
     diff -ru "$path" "$copy/$path" || { echo "run: pixi run rerender" >&2; exit 1; }
   else

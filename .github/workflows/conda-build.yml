@@ -42,6 +42,21 @@ jobs:
             os: ubuntu
             runs_on: ['ubuntu-latest']
             DOCKER_IMAGE: condaforge/linux-anvil-x86_64:alma9
+          - CONFIG: linux_aarch64_cuda_compiler_version12.9hip_clang_versionNone
+            UPLOAD_PACKAGES: True
+            os: ubuntu
+            runs_on: ['ubuntu-24.04-arm']
+            DOCKER_IMAGE: condaforge/linux-anvil-aarch64:alma9
+          - CONFIG: linux_aarch64_cuda_compiler_version13.0hip_clang_versionNone
+            UPLOAD_PACKAGES: True
+            os: ubuntu
+            runs_on: ['ubuntu-24.04-arm']
+            DOCKER_IMAGE: condaforge/linux-anvil-aarch64:alma9
+          - CONFIG: linux_aarch64_cuda_compiler_versionNonehip_clang_versionNone
+            UPLOAD_PACKAGES: True
+            os: ubuntu
+            runs_on: ['ubuntu-24.04-arm']
+            DOCKER_IMAGE: condaforge/linux-anvil-aarch64:alma9
     steps:
 
     - name: Checkout code

@@ -9,7 +9,7 @@
 #include <sstream>
 #include <string>
 
-#if _GLIBCXX_RELEASE == 14 && _GLIBCXX_USE_CXX11_ABI
+#if _GLIBCXX_RELEASE >= 14 && _GLIBCXX_USE_CXX11_ABI
 template void std::string::_M_replace_cold(char*, size_t, const char*, size_t, size_t);
 template std::string std::stringbuf::str() const&;
 template std::string std::stringbuf::str() &&;

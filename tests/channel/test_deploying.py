@@ -77,6 +77,19 @@ def test_an_awkward_path_arrives_whole_and_runs_nothing(prefix, tmp_path, langua
     assert not {"x", "y", "z"} & set(os.listdir(tmp_path))
 
 
+@pytest.mark.parametrize("language", ["lua", "tcl"])
+def test_one_module_serves_both_kinds_of_processor(prefix, tmp_path, language):
+    (other := tmp_path / "other" / "bin").mkdir(parents=True)
+    (other / "sprat").touch()
+    header = bytearray((prefix / "bin" / "python").read_bytes()[:64])
+    header[18] ^= 62 ^ 183  # The numbers of x86_64 and aarch64.
+    (other / "python").write_bytes(header)
+    options = ("--prefix", other.parent, prefix)
+    _, before, loaded, after = with_module(prefix, tmp_path, language, "", *options)
+    assert loaded["SPRAT_ROOT"] == str(prefix) and after == before
+    assert str(other.parent) in next((tmp_path / "modules" / "sprat").iterdir()).read_text()
+
+
 USE = """
 import sys, torch, transformers, sprat
 sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1)

@@ -163,6 +163,21 @@ def test_no_file_belongs_to_two_packages(channel):
     assert not {file: names for file, names in owners.items() if len(names) > 1}
 
 
+def test_each_library_comes_with_the_licences_of_the_code_in_it(channel):
+    channel.need("cpu")
+    for path, record in channel.records.items():
+        if record["name"].startswith("libsprat"):
+            texts = "".join(
+                archive.extractfile(member).read().decode()
+                for archive, member in stream_conda_info(path)
+                if member.isfile() and member.name.startswith("info/licenses/")
+            )
+            has_cuda = record["build"].startswith("cuda")
+            assert ("PyTorch" in texts) == (record["name"] == "libsprat"), path
+            assert ("CUDA Toolkit" in texts) == ("NVIDIA" in record["license"]) == has_cuda, path
+            assert "CuTeDSL" in texts or record["name"] != "libsprat-sm100a", path
+
+
 def test_the_packages_of_a_build_share_its_number(channel):
     channel.need("cpu")
     for file, record in channel.records.items():

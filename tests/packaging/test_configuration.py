@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -177,12 +178,27 @@ def code_by_library(folder):
 
 def test_each_library_gets_its_own_architectures_and_no_others(configure_cuda, tmp_path):
     assert configure_cuda("8.0 9.0a 10.0a", (4, 3, 4))[0]
-    expected = {"cuda": {"sm_80", "sm_90", "sm_100"}, "sm90a": {"sm_90a"}, "sm100a": {"sm_100a"}}
+    expected = {"cuda": {"sm_80", "sm_90", "sm_100"}, "sm90a": {"sm_90a"}, "sm100a": {"sm_100f"}}
     assert code_by_library(tmp_path) == expected
     assert configure_cuda("7.5;8.6+PTX", (4, 3, 4))[0]
     assert code_by_library(tmp_path) == {"cuda": {"sm_75", "sm_86", "compute_86"}}
     succeeded, said = configure_cuda("10.0", (4, 3, 3))
     assert not succeeded and "add-on needs CUTLASS 4.3.4 or later, and found 4.3.3" in said
+
+
+def test_on_arm_pixiw_gives_pixi_a_manifest_for_arm(tmp_path):
+    (clone := tmp_path / "a clone").mkdir()
+    for name in ("pixiw", "pixi.toml", "README.md"):
+        shutil.copy(KERNELS.parent / name, clone)
+    program(tmp_path / "uname", "echo aarch64")
+    program(tmp_path / "pixi", "test -f README.md && cat pixi.toml")
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    text = subprocess.check_output([clone / "pixiw", "run"], env={"PATH": path}, text=True)
+    ours, theirs = tomllib.loads((clone / "pixi.toml").read_text()), tomllib.loads(text)
+    assert theirs["workspace"]["platforms"] == ["linux-aarch64"] and "linux-64" not in text
+    assert theirs["tasks"] == ours["tasks"]
+    for part in ("environments", "feature"):
+        assert theirs[part].keys() == ours[part].keys() - {"aarch64"}
 
 
 def test_the_recipe_and_the_package_have_one_version():
