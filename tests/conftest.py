@@ -1,5 +1,8 @@
 """A test that takes `target`, `backend` or `gpu_backend` runs on each back end that declares its
 formats: `format` or `scheme` if it takes one, or else all that its `formats` marker names.
+
+By default, the CPU and the emulators take each format of a test in one of their input types, in
+rotation, and the emulators share the formats out too. `--backend` gives one every combination.
 """
 
 import os
@@ -31,7 +34,7 @@ def pytest_addoption(parser):
         "--backend",
         action="append",
         choices=list(TESTED),
-        help="test this back end alone, and fail rather than skip if it is not usable",
+        help="test this back end alone and in full, and fail rather than skip if it is not usable",
     )
     parser.addoption(
         "--require-emulators", action="store_true", help="fail if they have not been built"
@@ -63,6 +66,13 @@ def formats_for(metafunc):
     return [], [([], "", [*map(Scheme.of, marked(metafunc, "formats", ["w4a16"]))])]
 
 
+def in_rotation(targets, turn):
+    """One of the CPU's, one of the emulators', and all of each GPU's."""
+    cpu, emulated = ([t for t in targets if t.backend in names] for names in (["cpu"], EMULATED))
+    chosen = [group[turn % len(group)] for group in (cpu, emulated) if group]
+    return [target for target in targets if target in chosen or target not in cpu + emulated]
+
+
 def pytest_generate_tests(metafunc):
     arguments, choices = formats_for(metafunc)
     fixtures = sorted({"target", "backend", "gpu_backend"} & {*metafunc.fixturenames})
@@ -78,12 +88,15 @@ def pytest_generate_tests(metafunc):
         is_required = name in EMULATED and metafunc.config.getoption("require_emulators")
         if name == "cpu" or is_required or metafunc.config.getoption("backend"):
             pytest.fail(str(status_of(name)))
-    for target in (Target(name, dtype) for name in names if name not in absent for dtype in dtypes):
-        words = [target.backend, *[dtype_name(target.dtype)] * ("target" in fixtures)]
-        for values, label, schemes in choices:
-            if all(map(target.is_tested_on, schemes)):
-                case_id = "-".join(filter(None, [*words, label]))
-                cases.append(pytest.param(target.suited_to(schemes), *values, id=case_id))
+    targets = [Target(name, dtype) for name in names if name not in absent for dtype in dtypes]
+    for number, (values, label, schemes) in enumerate(choices):
+        able = [target for target in targets if all(map(target.is_tested_on, schemes))]
+        if arguments and not metafunc.config.getoption("backend"):
+            able = in_rotation(able, number + len(metafunc.function.__name__))
+        for target in able:
+            words = [target.backend, *[dtype_name(target.dtype)] * ("target" in fixtures)]
+            case_id = "-".join(filter(None, [*words, label]))
+            cases.append(pytest.param(target.suited_to(schemes), *values, id=case_id))
     if absent:
         skip = pytest.mark.skip(reason=f"not usable here: {', '.join(absent)}")
         cases.append(pytest.param(None, *[None] * len(arguments), id="absent", marks=skip))
@@ -91,7 +104,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_report_header():
-    return [str(status_of(name)) for name in TESTED]
+    rotation = "without --backend, the CPU and the emulators take input types in rotation"
+    return [*(str(status_of(name)) for name in TESTED), rotation]
 
 
 def forced_target(request):

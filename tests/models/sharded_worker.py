@@ -72,7 +72,7 @@ def check_whole_models(mesh):
 
 def check_row_layers(mesh):
     """Every run of inputs has the same largest one, so that tokens round as they do whole."""
-    for format, k in [*((name, 256) for name in sprat.formats()), ("w4a16", 29568)]:
+    for format, k in [*((name, 512) for name in sprat.formats()), ("w4a16", 29568)]:
         layer = sprat.Linear.from_linear(
             torch.nn.Linear(k, 12), **options_of(format), activation="silu"
         )

@@ -49,7 +49,7 @@ def test_every_scheme_and_a_fused_activation_survive(scheme, tmp_path):
     model = tiny_llama(num_hidden_layers=1)
     mlp = model.model.layers[0].mlp
     mlp.up_proj = sprat.Linear.from_linear(mlp.up_proj, **options_of(scheme), activation="gelu")
-    sprat.save(sprat.quantize(model, **options_of(scheme)), tmp_path)
+    sprat.save(sprat.quantize(model, **options_of(scheme), calibration=False), tmp_path)
     assert torch.equal(logits_of(sprat.load(tmp_path)), logits_of(model))
 
 

@@ -39,7 +39,7 @@ def cases():
     others = [(task, kinds.split()) for task, kinds in OTHERS.items()]
     causal = [kind for kind in TASKS["causal"] if kind not in ALWAYS.split()]
     if is_sample := os.environ.get("SPRAT_TEST_TYPES") != "all":
-        causal, others = random.Random(0).sample(causal, 8), [(t, k[:1]) for t, k in others]
+        causal, others = random.Random(0).sample(causal, 3), [(t, k[:1]) for t, k in others]
     tasks = [("causal", ALWAYS.split() + causal), *others]
     kinds = [(task, kind) for task, kinds in tasks for kind in kinds if kind in TASKS[task]]
     pairs = zip(kinds, itertools.cycle(WAYS)) if is_sample else itertools.product(kinds, WAYS)

@@ -110,7 +110,7 @@ def test_kernels_give_the_logits(name, device, request, monkeypatch):
     ("name", "allowed"),
     [
         *((name, 1e-5) for name in ("bnb-nf4", "bnb-fp4", "modelopt-fp8")),
-        *((name, 1e-5) for name in ("ct-w4afp8", "ct-w8a8-fixed", "ct-fp8-block")),
+        *((name, 1e-5) for name in ("ct-w8a8-fixed", "ct-fp8-block")),
         ("ct-nvfp4", 2**-8),
     ],
 )
@@ -121,6 +121,19 @@ def test_a_layer_has_its_writers_arithmetic_for_inputs_of_any_size(name, allowed
     )
     for found, wanted in zip(y, expected["layer_output"], strict=True):
         assert (found - wanted).norm() <= allowed * wanted.norm()
+
+
+def test_w4afp8_has_its_writers_arithmetic_but_for_rounding_fp32_scales():
+    expected = safetensors.torch.load_file(FIXTURES / "expected" / "ct-w4afp8.safetensors")
+    saved = safetensors.torch.load_file(FIXTURES / "ct-w4afp8" / "model.safetensors")
+    layer = sprat.load(FIXTURES / "ct-w4afp8", dtype=torch.float32).get_submodule(DOWN)
+    scales, state = saved[f"{DOWN}.weight_scale"], layer.state_dict()
+    assert torch.equal(state["weight_scale"], scales.half())
+    y = layer(expected["layer_input"])
+    layer.load_state_dict(state | {"weight_scale": ((scales - scales.half()) * 2**11).half()})
+    y += layer(expected["layer_input"]) / 2**11  # What the rounding took off.
+    wanted = expected["layer_output"]
+    assert ((y - wanted).norm(dim=1) <= 1e-5 * wanted.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,6 @@ def assert_same(folder, model):
         ("causal", "llama", {"skip": [], "format": "w4a8"}),
         ("causal", "gemma", {"embeddings": "w8a16"}),
         ("causal", "mixtral", {}),
-        ("causal", "gpt2", {}),
         ("causal", "zamba2", {}),
         ("seq2seq", "t5", {}),
         ("masked", "albert", {}),

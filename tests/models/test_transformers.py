@@ -73,7 +73,7 @@ def test_quantizing_while_loading_then_saving_and_reloading(name, skip, tmp_path
 
 
 def test_every_format_reloads_in_another_dtype(format, floats, tmp_path):
-    config = sprat.SpratConfig(format, prune="magnitude" if "2:4" in format else None)
+    config = sprat.SpratConfig(**options_of(format), calibration=False)
     model = CAUSAL.from_pretrained(floats, quantization_config=config)
     model.save_pretrained(tmp_path / "out")
     loaded = CAUSAL.from_pretrained(tmp_path / "out", dtype=torch.float16)

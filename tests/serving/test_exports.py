@@ -29,7 +29,9 @@ def test_they_give_the_same_logits(tmp_path):
     for format in ("w4a16", "w8a16", "fp8", "w4afp8", "w4a16-2:4", *ALLOWED):
         dtype = torch.bfloat16 if "fp4" in format else torch.float32
         model = tiny_llama(dtype, hidden_size=128, intermediate_size=256, num_hidden_layers=1)
-        models[format] = sprat.quantize(model, **options_of(format))
+        models[format] = sprat.quantize(
+            model, **options_of(format), calibration=False, rotate=False
+        )
     for name, model in models.items():
         sprat.export(model, tmp_path / name)
     run_python("-c", READER, tmp_path, PYTHONPATH=os.environ["PYTHONPATH"])

@@ -48,7 +48,7 @@ def time_model(name: str, setting: Setting, backends: list[str]) -> list[ModelTi
         return ModelTiming(name, kernel, size_in_bytes(model) / 1e6, _time_steps(model))
 
     timings = [timing(f"torch {dtype_name(setting.dtype)}")]
-    sprat.quantize(model, **setting.options())
+    sprat.quantize(model, **setting.options(), calibration=False)
     for backend in backends:
         with sprat.use_backend(backend):
             timings.append(timing(f"sprat {backend}"))
