@@ -1,6 +1,8 @@
 # Turns the one list of formats into each back end's `kFormats`. See abi/formats.h.
 
-set(SPRAT_FORMAT_LIST ${CMAKE_CURRENT_LIST_DIR}/../../python/sprat/formats/formats.json)
+if(NOT SPRAT_FORMAT_LIST)  # A test may give fewer, to build sooner.
+  set(SPRAT_FORMAT_LIST ${CMAKE_CURRENT_LIST_DIR}/../../python/sprat/formats/formats.json)
+endif()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${SPRAT_FORMAT_LIST})
 
 # The initializer of a SpratQuant, for every combination of one operand's choices.

@@ -11,15 +11,23 @@ work=$PWD/build/aarch64 target=aarch64-conda-linux-gnu
     --override-channels --channel conda-forge python=3.12 libstdcxx libgomp
 uv pip install --quiet --target "$work/site" --python-version 3.12 --compile-bytecode \
   --python-platform aarch64-manylinux_2_28 'torch==2.10.*' numpy pytest regex rich safetensors tqdm
-cmake -S kernels -B "$work/kernels" -G Ninja --log-level=WARNING -DSPRAT_CUDA=OFF -DSPRAT_ROCM=OFF \
+libraries=$work/$1 formats=$PWD/python/sprat/formats/formats.json
+if [ "$1" = short ]; then
+  export SPRAT_TEST_ARM_FORMATS='w4a16 w4a8 w8a8 mxfp4a16'
+  python -c 'import json, sys
+print(json.dumps([row for row in json.load(sys.stdin) if row["name"] in sys.argv]))' \
+    $SPRAT_TEST_ARM_FORMATS < "$formats" > "$work/formats.json"
+  formats=$work/formats.json
+fi
+cmake -S kernels -B "$libraries" -G Ninja --log-level=WARNING -DSPRAT_CUDA=OFF -DSPRAT_ROCM=OFF \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=$target-g++ \
   -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_PREFIX_PATH="$work/site/torch" \
-  -DCMAKE_INSTALL_PREFIX="$work" -DCMAKE_INSTALL_MESSAGE=LAZY
-cmake --build "$work/kernels" --target install
+  -DCMAKE_INSTALL_PREFIX="$libraries" -DCMAKE_INSTALL_MESSAGE=LAZY -DSPRAT_FORMAT_LIST="$formats"
+cmake --build "$libraries" --target install
 
-python tests/aarch64/check_inner_loops.py $target-objdump "$work/lib/sprat/libsprat_cpu.so"
+python tests/aarch64/check_inner_loops.py $target-objdump "$libraries/lib/sprat/libsprat_cpu.so"
 
-export SPRAT_BACKEND_PATH=$work/lib/sprat PYTHONPATH=$PWD/python:$work/site
+export SPRAT_BACKEND_PATH=$libraries/lib/sprat PYTHONPATH=$PWD/python:$work/site
 export PYTHONDONTWRITEBYTECODE='' OMP_NUM_THREADS=1
 test_on() {
   SPRAT_TEST_QEMU_CPU=$1 qemu-execve-aarch64 -cpu "$1" -L "$CONDA_PREFIX/$target/sysroot" \

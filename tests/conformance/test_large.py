@@ -59,18 +59,24 @@ def test_past_2_to_the_31_outputs_inputs_and_bytes_of_weights(gpu_backend, forma
 # These are slow on a CPU, where all formats index alike but for their quantizer and positions.
 
 
+@pytest.fixture
+def when_asked(request):
+    if not request.config.getoption("backend"):
+        pytest.skip("runs with --backend cpu")
+
+
 @pytest.mark.backends("cpu")
-def test_past_2_to_the_31_outputs_on_the_cpu(backend):
+def test_past_2_to_the_31_outputs_on_the_cpu(backend, when_asked):
     check_far_activations(backend, "w4a16", 32768, 8)
 
 
 @pytest.mark.backends("cpu")
 @pytest.mark.formats("w4a16", "w8a8")
-def test_past_2_to_the_31_inputs_on_the_cpu(backend, format):
+def test_past_2_to_the_31_inputs_on_the_cpu(backend, format, when_asked):
     check_far_activations(backend, format, 8, 32768)
 
 
 @pytest.mark.backends("cpu")
 @pytest.mark.formats("w8a8-2:4")
-def test_past_2_to_the_31_bytes_of_weights_on_the_cpu(backend, format):
+def test_past_2_to_the_31_bytes_of_weights_on_the_cpu(backend, format, when_asked):
     check_far_weights(backend, format)
