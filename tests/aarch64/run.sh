@@ -6,8 +6,10 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$PWD/build/aarch64 target=aarch64-conda-linux-gnu
 
+# micromamba would trust its own environment's certificates alone, and so no site's mirror.
+[ -z "${SSL_CERT_FILE:-}" ] || export MAMBA_SSL_VERIFY=${MAMBA_SSL_VERIFY:-$SSL_CERT_FILE}
 [ -x "$work/python/bin/python" ] ||
-  micromamba create --quiet --yes --prefix "$work/python" --platform linux-aarch64 \
+  micromamba create --yes --prefix "$work/python" --platform linux-aarch64 \
     --override-channels --channel conda-forge python=3.12 libstdcxx libgomp
 uv pip install --quiet --target "$work/site" --python-version 3.12 --compile-bytecode \
   --python-platform aarch64-manylinux_2_28 'torch==2.10.*' numpy pytest regex rich safetensors tqdm
