@@ -13,7 +13,7 @@ from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.runtime.libraries import find_library
 from sprat.runtime.packing import pack
 
-ABI_VERSION = 8
+ABI_VERSION = 9
 BAND_BYTES = 1 << 14
 POISON = 0xFF  # NaN in every float type.
 

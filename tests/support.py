@@ -17,7 +17,8 @@ from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import CHANNEL_SCALES, CODES, POSITIONS, SCALES, ZEROS, WeightSpec
 from sprat.formats.weight import QuantizedWeight
-from sprat.runtime.backends import NATIVE_BACKENDS
+from sprat.runtime.backends import NATIVE_BACKENDS, forcing
+from sprat.runtime.slabs import may_take_slabs, suits_slabs
 
 TESTS = Path(__file__).parent
 
@@ -95,9 +96,13 @@ class Case:
         """
         y, exact = run_poisoned(self.layer, x), self.expected(x.float())
         scheme = self.stored.spec.scheme
-        exact_weights = scheme.has_channel_scales or scheme.block_scale or multiplies_fp8(scheme)
+        exact_weights = any([scheme.has_channel_scales, scheme.block_scale, multiplies_fp8(scheme)])
+        if forcing.backend in NATIVE_BACKENDS and may_take_slabs(forcing.backend, x):
+            exact_weights &= not suits_slabs(self.stored.spec)  # A slab is of x's type.
         of_product = ROUNDING[torch.float32 if exact_weights else x.dtype]
-        if x.is_cuda and exact_weights and not scheme.element.is_integral:
+        if x.is_cuda and (
+            multiplies_fp8(scheme) or (exact_weights and not scheme.element.is_integral)
+        ):
             # Tensor cores truncate where a CPU rounds, so their sums drift further.
             of_product = 2.0**-8 if multiplies_fp8(scheme) else 2.0**-14
         spread = (x.float().square() @ self.stored.dequantize().square().T).sqrt()

@@ -11,9 +11,12 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 8
+#define SPRAT_ABI_VERSION 9
 
 #define SPRAT_MOST_EXPERTS 1024
+
+// A plan under which a token's output has the same bits wherever it stands, in any batch.
+#define SPRAT_BATCH_INVARIANT (-1)
 
 // Mirrored by `Element` in python/sprat/formats/elements.py.
 enum SpratElement {
@@ -123,7 +126,8 @@ typedef struct SpratProblem {
   int32_t element;  // Of y, and of x unless that is quantized.
   SpratEpilogue epilogue;
   SpratRouting routing;
-  int32_t plan;              // 0 leaves it to the planner, and p forces the p-th of its candidates.
+  // 0 or SPRAT_BATCH_INVARIANT leaves it to the planner, and p forces the p-th of its candidates.
+  int32_t plan;
   const float* fixed_scale;  // As in SpratActivations, for a row scale that `gemm` applies.
 } SpratProblem;
 
@@ -181,6 +185,14 @@ typedef struct SpratCombineJob {
   void* sums;
 } SpratCombineJob;
 
+// Dequantizes a window of each expert. It is not empty, and starts at multiples of 128.
+typedef struct SpratSlab {
+  int64_t first_channel, first_input, channels, inputs;
+  void* values;  // [experts, channels, inputs], contiguous and 16-byte aligned.
+  int32_t element;
+  int32_t is_exact;  // Or else they may be as `gemm` rounds them, where that is faster.
+} SpratSlab;
+
 // Dequantizes count > 0 channels of a dense weight, as an embedding does.
 typedef struct SpratLookUp {
   const int64_t* ids;  // One outside [0, n) gives NaN.
@@ -221,8 +233,7 @@ typedef struct SpratBackend {
                      const SpratContext* context);
   SpratError (*unpack)(const SpratWeight* weight, const void* from, const SpratStored* to,
                        const SpratContext* context);
-  // To a contiguous, 16-byte aligned [experts, n, k] array of this float element.
-  SpratError (*dequantize)(const SpratWeight* weight, const void* from, void* to, int32_t element,
+  SpratError (*dequantize)(const SpratWeight* weight, const void* from, const SpratSlab* slab,
                            const SpratContext* context);
 
   // The workspace is the caller's, uninitialised, 64-byte aligned, and used by this call alone.

@@ -57,9 +57,9 @@ constexpr SpratBackend table_of(const char* architectures) {
          const SpratContext* where) {
         return guarded([&] { Backend::unpack(*weight, from, *to, *where); });
       },
-      [](const SpratWeight* weight, const void* from, void* to, int32_t element,
+      [](const SpratWeight* weight, const void* from, const SpratSlab* slab,
          const SpratContext* where) {
-        return guarded([&] { Backend::dequantize(*weight, from, to, element, *where); });
+        return guarded([&] { Backend::dequantize(*weight, from, *slab, *where); });
       },
       [](const SpratProblem* problem, const SpratContext* where, int64_t* bytes) {
         return guarded([&] { *bytes = Backend::workspace_bytes(*problem, *where); });

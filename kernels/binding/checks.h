@@ -1,4 +1,4 @@
-// Checks on the tensors that a back end is given the bytes of.
+// Checks on the arguments that a back end is given.
 #pragma once
 
 #include "binding/tensors.h"
@@ -18,6 +18,13 @@ inline void* checked_packed(const Tensor& packed, const SpratBackend& backend,
   void* data = checked_bytes(packed, backend.packed_bytes(&weight), neighbour, "the weight");
   check(reinterpret_cast<uintptr_t>(data) % 16 == 0, "the weight must be 16-byte aligned");
   return data;
+}
+
+// From no floats, or those of SpratGate.
+inline SpratGate gate_from(const std::vector<double>& gate) {
+  if (gate.empty()) return {};
+  check(gate.size() == 4, "a gate has four numbers");
+  return {true, float(gate[0]), float(gate[1]), float(gate[2]), float(gate[3])};
 }
 
 }  // namespace sprat

@@ -109,8 +109,8 @@ SpratProblem problem_of(const Tensor& x, const Tensor& packed, MaybeTensor& bias
   return problem;
 }
 
-// x is [tokens, k], and ids and weights are [tokens, top_k]. `gate` is empty, or the floats of
-// SpratGate. `plans` is empty, or forces the rows of a tile and each GEMM's plan; 0 forces nothing.
+// x is [tokens, k], and ids and weights are [tokens, top_k]. `plans` is empty, or
+// has the rows of a tile and each GEMM's plan; 0 forces nothing.
 Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor up_packed, MaybeTensor up_bias,
                MaybeTensor orders, Tensor down_packed, MaybeTensor down_bias, Text name,
                Fields up_fields, Fields down_fields, int64_t activation, std::vector<double> gate,
@@ -121,8 +121,8 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor up_packed, MaybeTens
   SpratProblem up = problem_of(x, up_packed, up_bias, up_fields, backend, device);
   SpratProblem down = problem_of(x, down_packed, down_bias, down_fields, backend, device);
   const int64_t count = up.weight.experts, k = up.weight.k;
-  check((gate.empty() || gate.size() == 4) && up.weight.n == down.weight.k << !gate.empty() &&
-            down.weight.experts == count && count <= SPRAT_MOST_EXPERTS && choices >= count,
+  check(up.weight.n == down.weight.k << !gate.empty() && down.weight.experts == count &&
+            count <= SPRAT_MOST_EXPERTS && choices >= count,
         "the two weights do not make a layer of at most ", SPRAT_MOST_EXPERTS, " experts");
   check(x.dim() == 2 && x.size(1) == k && ids.dim() == 2 && ids.size(0) == x.size(0) &&
             ids.size(1) > 0 && weights.dim() == 2 && weights.size(0) == x.size(0),
@@ -135,13 +135,13 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor up_packed, MaybeTens
 
   up.m = down.m = ids.numel();
   up.epilogue.activation = activation;
-  if (!gate.empty())
-    up.epilogue.gate = {true, float(gate[0]), float(gate[1]), float(gate[2]), float(gate[3])};
+  up.epilogue.gate = gate_from(gate);
   plans.resize(3);
+  up.plan = plans[1], down.plan = plans[2];
   up.routing.tokens = x.size(0), up.routing.choices = choices;
   up.routing.tile_rows = plans[0] > 0 ? at_most(plans[0], up.m) : backend.tile_rows(&up);
   check(up.routing.tile_rows > 0, name, " has no kernel for experts");
-  down.routing = up.routing, up.plan = plans[1], down.plan = plans[2];
+  down.routing = up.routing;
 
   make_contiguous(ids), make_contiguous(weights);
   SpratRouteJob route{};

@@ -86,10 +86,10 @@ void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, Sprat
 }
 
 // With `token_scales`, x is already quantized, and y is of the element `output`. abi/sprat.h says
-// what `fixed_scale` and `transposed` mean.
+// what the arguments after that mean.
 Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields fields,
               int64_t activation, MaybeTensor token_scales, int64_t output, MaybeTensor fixed_scale,
-              bool transposed, int64_t plan) {
+              int64_t plan, std::vector<double> gate, bool transposed) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};
   const SpratWeight& weight = problem.weight = weight_from(fields);
@@ -102,6 +102,8 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
   check_backend(backend.supports(&weight, problem.element, scope.context()->device));
   SpratEpilogue& epilogue = problem.epilogue;
   epilogue.activation = activation, epilogue.transposed = transposed;
+  epilogue.gate = gate_from(gate);
+  check(gate.empty() || (weight.n % 2 == 0 && !transposed), "a gate needs pairs of channels");
   check(!transposed || (weight.quant.sparse && is_fp8(weight.quant.element) &&
                         (!bias || holds(*bias, SPRAT_FP32))),
         "only a sparse FP8 product, with a float32 bias, can be transposed");
@@ -123,7 +125,8 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
     problem.fixed_scale = static_cast<float*>(checked_bytes(*fixed_scale, 4, x, "the input scale"));
   }
 
-  const Fields sizes = transposed ? Fields{weight.n, problem.m} : sizes_ending_in(x, weight.n);
+  const Fields sizes =
+      transposed ? Fields{weight.n, problem.m} : sizes_ending_in(x, weight.n >> !gate.empty());
   Tensor y = allocate_beside(x, sizes, dtype_of(problem.element));
   if (problem.m == 0) return y;
   problem.y = y.data_ptr();
@@ -146,8 +149,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
       "Tensor");
   library.def(
       "linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec, int activation, "
-      "Tensor? token_scales=None, int output=0, Tensor? fixed_scale=None, bool transposed=False, "
-      "int plan=0) -> Tensor");
+      "Tensor? token_scales=None, int output=0, Tensor? fixed_scale=None, int plan=0, "
+      "float[] gate=[], bool transposed=False) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }

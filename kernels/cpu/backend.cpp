@@ -66,7 +66,7 @@ struct Backend {
   static constexpr auto combine = cpu::combine;
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext&) {
-    require(problem.plan == 0 && problem.routing.tile_rows <= kBatchTokens, kNoSuchPlan);
+    require(problem.plan <= 0 && problem.routing.tile_rows <= kBatchTokens, kNoSuchPlan);
     return staging_bytes(problem);
   }
 

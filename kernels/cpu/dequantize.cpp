@@ -15,8 +15,9 @@ uint64_t codes_in(const uint8_t* planes, int slot, RowShape shape, bool to_bytes
   return shape.bits == 4 && !shape.sparse ? deal_nibbles<false>(codes, to_bytes) : codes;
 }
 
-// Calls `visit` with each eight inputs of a channel, and the first of them.
-void for_each_row(const SpratWeight& weight, const void* from, int64_t channel, auto visit) {
+// Calls `visit` with each eight of these inputs of a channel, and the first of the eight.
+void for_each_row(const SpratWeight& weight, const void* from, int64_t channel, int64_t first_input,
+                  int64_t inputs, auto visit) {
   const Layout layout(weight);
   const RowShape shape{bits_of(weight.quant.element), bool(weight.quant.sparse)};
   const auto* packed = static_cast<const uint8_t*>(from);
@@ -25,7 +26,7 @@ void for_each_row(const SpratWeight& weight, const void* from, int64_t channel, 
   if (has_channel_scales(weight)) {
     row.channel_scale = load_float(packed + layout.channel_scales_offset(), SPRAT_FP32, channel);
   }
-  for (int64_t input = 0; input < weight.k; input += kRowInputs) {
+  for (int64_t input = first_input; input < first_input + inputs; input += kRowInputs) {
     const uint8_t* planes = packed + layout.row_offset(strip, input / kRowInputs);
     row.codes = codes_in(planes, slot, shape, deals_to_bytes(weight));
     if (shape.sparse) row.positions = planes[shape.positions_offset() + slot];
@@ -37,12 +38,14 @@ void for_each_row(const SpratWeight& weight, const void* from, int64_t channel, 
 
 }  // namespace
 
-void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+void dequantize(const SpratWeight& weight, const void* from, const SpratSlab& slab,
                 const SpratContext& context) {
-  parallel_each(context, weight.n, weight.k, [&](int64_t channel) {
-    for_each_row(weight, from, channel, [&](const StoredRow& row, int64_t input) {
-      FloatMatrix{to, element}.write(weight, row, channel, input);
-    });
+  parallel_each(context, slab.channels, slab.inputs, [&](int64_t index) {
+    const int64_t channel = slab.first_channel + index;
+    for_each_row(weight, from, channel, slab.first_input, slab.inputs,
+                 [&](const StoredRow& row, int64_t input) {
+                   write_row(slab, weight.quant, row, channel, input);
+                 });
   });
 }
 
@@ -50,7 +53,7 @@ void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job
              const SpratContext& context) {
   parallel_each(context, job.count, weight.k, [&](int64_t index) {
     const LookedUp id(weight, job, index);
-    for_each_row(weight, from, id.channel(),
+    for_each_row(weight, from, id.channel(), 0, weight.k,
                  [&](const StoredRow& row, int64_t input) { id.write(row, input); });
   });
 }

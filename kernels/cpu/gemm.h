@@ -25,6 +25,9 @@ class StripGemm {
   static constexpr int kDirectTokens = Isa::kDirectTokens;
   // One token needs this many independent accumulators to cover the latency of a multiply-add.
   static constexpr int kLoneTokenVectors = 4;
+  // Matrix instructions add in another order than those that few tokens take.
+  static constexpr bool kRoundsByBatch =
+      Accumulators::kIsFloat && (Isa::kMatrixTokens > 0 || Isa::kPairsTokens);
 
   struct Run {
     const uint8_t* codes;
@@ -59,6 +62,7 @@ class StripGemm {
                                                                 : round_up(weight.k, kTileK);
     const int run_inputs = at_most(group_size, kTileK), tokens = accumulators_.tokens;
     __builtin_memset(accumulators_.totals, 0, tokens * sizeof accumulators_.totals[0]);
+    const bool stays_direct = kRoundsByBatch && problem_.plan == SPRAT_BATCH_INVARIANT;
 
     Run run;
     for (int64_t k = 0, group = 0; k < weight.k; k += run_inputs) {
@@ -68,9 +72,11 @@ class StripGemm {
       if constexpr (ScalesInputs) accumulators_.input_scales = block_scales + k / kTileK * tokens;
       accumulators_.rows = ceil_div(at_most(weight.k - k, run_inputs), kRowInputs);
       if (tokens == 1) {
-        add_directly<1, kLoneTokenVectors>(run);
-      } else if (tokens <= kDirectTokens) {
-        add_directly<kDirectTokens, kTileVectors>(run);
+        add_directly<1, kLoneTokenVectors>(run, 0);
+      } else if (tokens <= kDirectTokens || stays_direct) {
+        for (int token = 0; token < (stays_direct ? tokens : 1); token += kDirectTokens) {
+          add_directly<kDirectTokens, kTileVectors>(run, token);
+        }
       } else if constexpr (Isa::kMatrixTokens > 0) {
         add_with_matrix_unit(run);
       } else {
@@ -137,10 +143,10 @@ class StripGemm {
   }
 
   template <int Tokens, int Vectors>
-  SPRAT_INLINE void add_directly(const Run& run) {
+  SPRAT_INLINE void add_directly(const Run& run, int token) {
     for (int vector = 0; vector < kStripVectors; vector += Vectors) {
       accumulators_.template add_tile<Tokens, Vectors>(
-          accumulators_.tokens, 0, vector, [&](int row) __attribute__((always_inline)) {
+          accumulators_.tokens - token, token, vector, [&](int row) __attribute__((always_inline)) {
             return run.template weights<Vectors>(row, vector);
           });
     }

@@ -57,7 +57,7 @@ void pack(const SpratWeight& weight, const SpratStored& from, void* to,
           const SpratContext& context);
 void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
             const SpratContext& context);
-void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+void dequantize(const SpratWeight& weight, const void* from, const SpratSlab& slab,
                 const SpratContext& context);
 void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
              const SpratContext& context);

@@ -125,8 +125,9 @@ struct StripAccumulators {
   }
 
   SPRAT_INLINE void add(int token, int vector, Accumulators accumulators) {
-    if constexpr (ScalesInputs) accumulators *= input_scales[token];
-    if constexpr (kIsFloat) {
+    if constexpr (ScalesInputs) {
+      totals[token][vector] += accumulators * (scales[vector] * input_scales[token]);
+    } else if constexpr (kIsFloat) {
       totals[token][vector] += accumulators * scales[vector];
     } else {
       totals[token][vector] += accumulators;

@@ -26,8 +26,8 @@ endfunction()
 
 # A back end with a mainloop of its own, for all the shared decoders.
 function(sprat_add_mainloop name folder architectures)
-  set(sources common/input.cu common/pack.cu common/quantize_activations.cu common/routing.cu
-    common/sparsify_activations.cu ${folder}/backend.cu)
+  set(sources common/decode_slab.cu common/input.cu common/pack.cu common/quantize_activations.cu
+    common/routing.cu common/sparsify_activations.cu ${folder}/backend.cu)
   math(EXPR last "${parts} - 1")
   foreach(part RANGE ${last})
     set(source ${CMAKE_CURRENT_BINARY_DIR}/${folder}_part${part}.cu)

@@ -46,48 +46,41 @@ SPRAT_INLINE int group_of(const SpratWeight& weight, int64_t input) {
   return size ? uint32_t(input / kRowInputs) / uint32_t(size / kRowInputs) : 0;
 }
 
-// An [n, k] array of floats.
-struct FloatMatrix {
-  void* data;
-  int element;
-
-  // What lies outside it is dropped.
-  SPRAT_INLINE void write(const SpratWeight& weight, const StoredRow& row, int64_t channel,
-                          int64_t first_input) const {
-    if (channel >= weight.n) return;
-    float values[kRowInputs];
-    SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
-      const int nibble = row.positions >> at / 4 * 4, is_second = (nibble >> 2 & 3) == at % 4;
-      const bool is_kept = !weight.quant.sparse || is_second || (nibble & 3) == at % 4;
-      const int index = weight.quant.sparse ? at / 4 * 2 + is_second : at;
-      values[at] = is_kept ? row.value(weight.quant, index) : 0 * row.channel_scale;
-    }
-    const int64_t first = channel * weight.k + first_input;
-    if (element != SPRAT_FP32 && weight.k % kRowInputs == 0 && first_input < weight.k) {
-      Halves halves;
-      SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
-        halves.values[at] = float_to_half(values[at], element);
-      }
-      static_cast<Halves*>(data)[first / kRowInputs] = halves;
-      return;
-    }
-    SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
-      if (first_input + at < weight.k) store_float(data, element, first + at, values[at]);
-    }
+// Writes eight inputs' weights. What lies beyond the slab is dropped.
+SPRAT_INLINE void write_row(const SpratSlab& slab, const SpratQuant& quant, const StoredRow& row,
+                            int64_t channel, int64_t input) {
+  channel -= slab.first_channel, input -= slab.first_input;
+  if (channel >= slab.channels) return;
+  float values[kRowInputs];
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
+    const int nibble = row.positions >> at / 4 * 4, is_second = (nibble >> 2 & 3) == at % 4;
+    const bool is_kept = !quant.sparse || is_second || (nibble & 3) == at % 4;
+    const int index = quant.sparse ? at / 4 * 2 + is_second : at;
+    values[at] = is_kept ? row.value(quant, index) : 0 * row.channel_scale;
   }
-
- private:
-  struct alignas(16) Halves {
-    uint16_t values[kRowInputs];
-  };
-};
+  const int64_t first = channel * slab.inputs + input;
+  if (slab.element != SPRAT_FP32 && slab.inputs % kRowInputs == 0 && input < slab.inputs) {
+    struct alignas(16) Halves {
+      uint16_t values[kRowInputs];
+    } halves;
+    SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
+      halves.values[at] = float_to_half(values[at], slab.element);
+    }
+    static_cast<Halves*>(slab.values)[first / kRowInputs] = halves;
+    return;
+  }
+  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
+    if (input + at < slab.inputs) store_float(slab.values, slab.element, first + at, values[at]);
+  }
+}
 
 // One of a look-up's ids.
 class LookedUp {
  public:
   SPRAT_INLINE LookedUp(const SpratWeight& weight, const SpratLookUp& job, int64_t index)
-      : result_(weight), to_{job.rows, job.element}, index_(index) {
-    result_.n = job.count;
+      : quant_(weight.quant),
+        to_{0, 0, job.count, weight.k, job.rows, job.element, true},
+        index_(index) {
     is_channel_ = uint64_t(job.ids[index]) < uint64_t(weight.n);
     channel_ = is_channel_ ? job.ids[index] : 0;
   }
@@ -96,16 +89,16 @@ class LookedUp {
   SPRAT_INLINE int64_t channel() const { return channel_; }
 
   SPRAT_INLINE void write(const StoredRow& row, int64_t first_input) const {
-    if (is_channel_) return to_.write(result_, row, index_, first_input);
-    for (int64_t input = first_input; input < at_most(result_.k, first_input + kRowInputs);
+    if (is_channel_) return write_row(to_, quant_, row, index_, first_input);
+    for (int64_t input = first_input; input < at_most(to_.inputs, first_input + kRowInputs);
          ++input) {
-      store_float(to_.data, to_.element, index_ * result_.k + input, bits_as<float>(0x7fc00000));
+      store_float(to_.values, to_.element, index_ * to_.inputs + input, bits_as<float>(0x7fc00000));
     }
   }
 
  private:
-  SpratWeight result_;
-  FloatMatrix to_;
+  SpratQuant quant_;
+  SpratSlab to_;
   int64_t index_, channel_;
   bool is_channel_;
 };

@@ -32,12 +32,13 @@ struct ForEachExpert : Backend {
     }
   }
 
-  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+  static void dequantize(const SpratWeight& weight, const void* from, const SpratSlab& slab,
                          const SpratContext& context) {
-    const int64_t bytes = weight.n * weight.k * bits_of(element) / 8;
+    const int64_t bytes = slab.channels * slab.inputs * bits_of(slab.element) / 8;
     for (int64_t expert = 0; expert < weight.experts; ++expert) {
-      Backend::dequantize(weight, at(from, expert, expert_stride(weight)), at(to, expert, bytes),
-                          element, context);
+      SpratSlab its = slab;
+      its.values = at(slab.values, expert, bytes);
+      Backend::dequantize(weight, at(from, expert, expert_stride(weight)), its, context);
     }
   }
 

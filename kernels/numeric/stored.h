@@ -45,6 +45,11 @@ SPRAT_INLINE constexpr int token_element(const auto& weight) {
   return has_block_activations(weight) ? SPRAT_NONE : int{weight.activation.element};
 }
 
+// What the multiply takes activations as, if that is a byte each, or else SPRAT_NONE.
+SPRAT_INLINE constexpr int byte_input_element(const auto& weight) {
+  return has_fp8_block_activations(weight) ? int{weight.activation.element} : token_element(weight);
+}
+
 // The scales that the layouts and decoders have been written for. A back end that is listed for a
 // format with any other fails to compile.
 enum class Scaling { kUnknown, kNone, kChannels, kHalves, kFloats, kTwoLevels, kMx, kNvfp4 };

@@ -9,6 +9,8 @@ struct TokenScale {
   float scale;    // NaN for a token that holds NaN or infinity, whose codes are then all zero.
   float inverse;  // Activations are multiplied by this, and rounded.
 
+  SPRAT_INLINE explicit TokenScale(float its_scale) : scale(its_scale), inverse(1 / its_scale) {}
+
   // `largest` is as `largest_bits` gives it, and `fixed` as SpratActivations has it.
   SPRAT_INLINE TokenScale(uint32_t largest, int element, const float* fixed = nullptr)
       : TokenScale(spanning(largest, largest_of(element), fixed)) {}
@@ -32,9 +34,6 @@ struct TokenScale {
     if (is_integer(element)) return float_to_int8(scaled(value, element));
     return float_to_narrow(scaled(value, element), fields_of(element));
   }
-
- private:
-  SPRAT_INLINE explicit TokenScale(float its_scale) : scale(its_scale), inverse(1 / its_scale) {}
 };
 
 }  // namespace sprat

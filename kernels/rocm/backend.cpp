@@ -43,11 +43,11 @@ struct Backend {
     launch_convert<false>(weight, to, const_cast<void*>(from), context);
   }
 
-  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+  static void dequantize(const SpratWeight& weight, const void* from, const SpratSlab& slab,
                          const SpratContext& context) {
-    const Layout layout(weight);
-    launch(dequantize_k_tile, int64_t{kDequantizingCtas} * layout.panels * layout.k_tiles, context,
-           weight, static_cast<const uint8_t*>(from), FloatMatrix{to, element});
+    const int64_t tiles = ceil_div(slab.channels, kPanelChannels) * ceil_div(slab.inputs, kTileK);
+    launch(dequantize_k_tile, kDequantizingCtas * tiles, context, weight,
+           static_cast<const uint8_t*>(from), slab);
   }
 
   static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
@@ -70,7 +70,7 @@ struct Backend {
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
-    require(problem.plan == 0 && problem.routing.tile_rows <= Gemm::kManyTokens, kNoSuchPlan);
+    require(problem.plan <= 0 && problem.routing.tile_rows <= Gemm::kManyTokens, kNoSuchPlan);
     check_gpu_tokens(problem.m);
     return BlockActivations(problem).bytes() +
            Gemm(problem, compute_units(context.device)).partial_bytes();

@@ -42,12 +42,13 @@ constexpr int kDequantizingCtas = kPanelChannels * kTileRows / kThreads;  // For
 
 // In both, a thread takes one row, and neighbouring threads write neighbouring inputs.
 
-SPRAT_KERNEL void dequantize_k_tile(SpratWeight weight, const uint8_t* packed, FloatMatrix to) {
-  const int tile = cta_index() / kDequantizingCtas, k_tiles = Layout(weight).k_tiles;
+SPRAT_KERNEL void dequantize_k_tile(SpratWeight weight, const uint8_t* packed, SpratSlab slab) {
+  const int tile = cta_index() / kDequantizingCtas, k_tiles = ceil_div(slab.inputs, kTileK);
   const int slot = (cta_index() % kDequantizingCtas * kThreads + thread_index()) / kTileRows;
-  const int channel = tile / k_tiles * kPanelChannels + slot;
-  const int input = tile % k_tiles * kTileK + thread_index() % kTileRows * kRowInputs;
-  to.write(weight, row_at(weight, packed, channel, input), channel, input);
+  const int channel = slab.first_channel + tile / k_tiles * kPanelChannels + slot;
+  const int input =
+      slab.first_input + tile % k_tiles * kTileK + thread_index() % kTileRows * kRowInputs;
+  write_row(slab, weight.quant, row_at(weight, packed, channel, input), channel, input);
 }
 
 // A CTA takes an id.

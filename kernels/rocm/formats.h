@@ -172,7 +172,7 @@ auto kernel_for_quantized_inputs() {
 // Calls `visit` with a value of the weight's Kernel.
 void with_kernel(const SpratWeight& weight, int x_element, auto visit) {
   with_format_number(weight, [&]<int Number>(std::integral_constant<int, Number>) {
-    if constexpr (token_element(kFormats[Number]) || has_fp8_block_activations(kFormats[Number])) {
+    if constexpr (byte_input_element(kFormats[Number])) {
       visit(kernel_for_quantized_inputs<Number>());
     } else if (x_element == SPRAT_BF16) {
       visit(kernel_for_16_bit_inputs<Number, SPRAT_BF16>());

@@ -36,6 +36,7 @@ struct Gemm {
     const bool few = tile_tokens == kFewTokens;
     const int64_t wanted = int64_t{compute_units} * (few ? 4 : 1) / tiles();
     split_k = at_least(at_most(at_most(wanted, 16), layout.k_tiles / (few ? 2 : 4)), 1);
+    if (problem.plan == SPRAT_BATCH_INVARIANT) split_k = 1;
   }
 
   SPRAT_INLINE int64_t tiles() const { return int64_t{layout.panels} * token_tiles; }

@@ -170,7 +170,7 @@ class Mainloop {
         const float scale = group_scale(record, first + at) * Decoder::kScaleFactor;
         SPRAT_UNROLL_ON_GPU for (int t = 0; t < kTokenFragments; ++t) {
           totals[fragment][t][at] = __builtin_fmaf(
-              group[fragment][t][at] * input_scales.of_fragment[t], scale, totals[fragment][t][at]);
+              group[fragment][t][at], scale * input_scales.of_fragment[t], totals[fragment][t][at]);
           group[fragment][t][at] = 0;
         }
       }

@@ -7,8 +7,10 @@ import torch
 
 import sprat
 from sprat.formats.activations import ACTIVATIONS
+from sprat.formats.gating import Gating
 from sprat.formats.reference import reference_linear
 from support import ROUNDING, float_layer, integer_input, make_case, run_poisoned
+from targets import EMULATED
 
 each_activation = pytest.mark.parametrize("activation", list(filter(None, ACTIVATIONS)))
 
@@ -26,6 +28,17 @@ def test_after_the_scales_and_the_bias_and_before_rounding(target, format):
         # In fp64, because torch's own fp32 gelu is coarser than ours on some processors.
         before = reference_linear(x, case.stored, case.layer.bias).double()
         assert_rounded_once(run_poisoned(case.layer, x), ACTIVATIONS[activation](before))
+
+
+@pytest.mark.backends("cpu", "cuda", "sm90a", "rocm", *EMULATED)
+def test_a_gate_takes_pairs_of_channels(target, format):
+    gating = Gating("silu")
+    activation, gate = gating.numbers()
+    for n, k, m in target.size([(74, 2048, 3), (256, 128, 70), (260, 512, 300)], [(74, 512, 3)]):
+        case, x = make_case(target, format, n, k, exact=True), integer_input(target, m, k)
+        before = reference_linear(x, case.stored, case.layer.bias).double()
+        y = case.layer._multiply(x, case.layer.bias, activation, gate=gate)
+        assert_rounded_once(y, gating(before))
 
 
 @each_activation

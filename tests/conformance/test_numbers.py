@@ -23,8 +23,8 @@ from support import (
     schemes_of,
 )
 
-# How far Hopper's FP8 sums may fall short when no terms cancel: a quarter of E4M3's rounding.
-FP8_ONE_SIGN = 2.0**-6
+# How far Hopper's FP8 sums may fall short when no terms cancel.
+FP8_ONE_SIGN = 0.0025
 
 
 def test_errors_are_those_of_rounding(target, format):
@@ -112,11 +112,14 @@ def test_integer_sums_stay_exact_far_past_2_to_the_24(target, format):
 
 @pytest.mark.native
 @pytest.mark.parametrize("one_sign", [False, True], ids=["both signs", "one sign"])
-@pytest.mark.formats("fp8", "fp8-2:4")
+@pytest.mark.formats("fp8", "fp8-2:4", "fp8-block", "w4afp8")
 def test_long_fp8_sums(target, format, one_sign):
     """Hopper's FP8 sums lose their small terms, worst when none cancel, unless kept short."""
     # On a GPU, so wide that K is not split.
-    k, (repeats, sizes) = 28672, (1, (1, 8)) if target.backend == "cpu" else (132, (1, 64, 256))
+    k, (repeats, sizes) = (
+        28672,
+        (1, (1, 8)) if target.backend == "cpu" else (132, (1, 64, 128, 384)),
+    )
     weight, x = normal_input(target, 128, k) / 128, normal_input(target, max(sizes), k)
     if one_sign:
         weight, x = weight.abs(), x.abs()

@@ -131,9 +131,11 @@ def test_compiles_whole_and_not_once_for_each_batch_size(backend, format):
 def test_operators_pass_opcheck(backend, format):
     layer, x = make_case(backend, format, 40, 200).layer, integer_input(backend, 2, 3, 200)
     weight, ops = (layer._home, layer._fields), torch.ops.sprat
+    plain = (0, None, 0, None, 0, [])
     for operator, arguments in [
         (ops.linear, (x, layer._packed, layer.bias, backend.backend, layer._fields, 0)),
-        (ops.routed_linear, (x, layer._packed, layer.bias, *weight, 0, None, 0, None, "reference")),
+        (ops.routed_linear, (x, layer._packed, layer.bias, *weight, *plain, "reference")),
+        (ops.times_weight, (x, layer._packed, *weight, True)),
         (ops.routed_dequantize, (layer._packed, *weight, x.dtype)),
     ]:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

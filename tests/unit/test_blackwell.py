@@ -22,7 +22,7 @@ def test_scales_are_tiled_as_cutlass_tiles_them(tmp_path):
     sizes = list(itertools.product((1, 33, 128, 129, 700), (1, 12, 257), (1, 128, 129, 576, 7392)))
     lines = "\n".join(f"{m} {n} {k}" for m, n, k in sizes)
     results = subprocess.check_output(program, input=lines, text=True).splitlines()
-    assert len(results) == 2 * len(sizes)
+    assert len(results) == 4 * len(sizes)
     for misplaced, our_bytes, their_bytes in map(str.split, results):
         assert misplaced == "0" and our_bytes == their_bytes
 

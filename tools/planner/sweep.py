@@ -24,6 +24,7 @@ TOKENS = (1, 16, 32, 64, 96, 128, 256, 1024)
 FORMATS: list[dict[str, Any]] = [
     {"format": "w4a16", "zero_point": False},
     *({"format": name} for name in ("w4a16", "w8a16", "w4a8", "fp8", "w4a16-2:4", "w8a8-2:4")),
+    *({"format": name} for name in ("fp8-block", "w4afp8")),
 ]
 MOST_PLANS, REPLAYS = 8, 3
 

@@ -26,8 +26,10 @@ struct CommonBackend {
                    const SpratContext& context);
   static void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
                      const SpratContext& context);
-  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+  static void dequantize(const SpratWeight& weight, const void* from, const SpratSlab& slab,
                          const SpratContext& context);
+  static void dequantize_exactly(const SpratWeight& weight, const void* from, const SpratSlab& slab,
+                                 const SpratContext& context);
   static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
                       const SpratContext& context);
 
@@ -35,9 +37,10 @@ struct CommonBackend {
   static void combine(const SpratCombineJob& job, const SpratContext& context);
 
   // The room for an aligned or quantized copy of x, or 0 if kernels can read x as it is.
-  static int64_t input_copy_bytes(const SpratProblem& problem);
-  // Makes the device current, and makes that copy if it is needed.
-  static Gemm prepare(const SpratProblem& problem, void* room, const SpratContext& context);
+  static int64_t input_copy_bytes(const SpratProblem& problem, TokenTiles tiles);
+  // Makes that copy if it is needed, and points `gemm` at it. Returns the rest of the workspace.
+  static void* prepare_input(const SpratProblem& problem, TokenTiles tiles, void* workspace,
+                             const SpratContext& context, Gemm& gemm);
 };
 
 }  // namespace sprat::cuda

@@ -37,11 +37,14 @@ class ChunkCodes {
   template <bool Pack>
   SPRAT_DEVICE void convert(const SpratWeight& weight, ChunkShape shape, uint8_t* chunk) {
     const int element = weight.quant.element, bits = bits_of(element);
-    const Lane lane{shape, chunk, weight.quant.sparse, packs_signed(weight) ? midpoint(bits) : 0};
-    if (token_element(weight)) {
+    const Lane lane{shape, chunk, weight.quant.sparse, Recoding(weight)};
+    if (byte_input_element(weight)) {
       return bits == 4 ? convert<Pack, SPRAT_INT4, true>(lane)
                        : convert<Pack, SPRAT_INT8, true>(lane);
     }
+    if (element == SPRAT_INT2) return convert<Pack, SPRAT_INT2, false>(lane);
+    if (element == SPRAT_INT3) return convert<Pack, SPRAT_INT3, false>(lane);
+    if (has_value_table(element)) return convert<Pack, SPRAT_NF4, false>(lane);
     if (element == SPRAT_INT4) return convert<Pack, SPRAT_INT4, false>(lane);
     if (element == SPRAT_INT8) return convert<Pack, SPRAT_INT8, false>(lane);
     // Floats of one width lie alike.
@@ -57,13 +60,15 @@ class ChunkCodes {
     ChunkShape shape;
     uint8_t* chunk;
     int sparse;
-    uint32_t flip;  // Between a stored code and two's complement.
+    Recoding recoding;
   };
 
   template <bool Pack, int Element, bool ByteInputs>
   SPRAT_DEVICE void convert(const Lane& lane) {
     constexpr int kBits = bits_of(Element), kSlots = ByteInputs ? 4 : 2;
     constexpr int kRegisters = 32 / kSlots / (kBits == 16 ? 2 : 1), kWords = at_most(kBits, 8);
+    constexpr int kRun = has_bits_apart(Element) ? 1 : kBits;
+    constexpr bool kMayZigzag = ByteInputs && kBits == 4;
     const int fragment = threadIdx.x / kWarpThreads, index = threadIdx.x % kWarpThreads;
     const int registers = 32 / kSlots >> lane.sparse, code_words = kBits >> lane.sparse;
     auto* packed = reinterpret_cast<uint32_t*>(lane.chunk + fragment * lane.shape.fragment_bytes());
@@ -78,9 +83,7 @@ class ChunkCodes {
       if (reg >= registers) continue;
       uint16_t& code = codes_[fragment * kFragmentChannels + index / 4 * 2 + reg % 2]
                              [(reg / 2 * 4 + index % 4) * kSlots + slot];
-      uint32_t value = Pack ? code ^ lane.flip : 0;
-      // Only a narrow float for 16-bit inputs has its bits apart.
-      constexpr int kRun = is_integer(Element) || is_half(Element) ? kBits : 1;
+      uint32_t value = Pack ? lane.recoding.packed(code, kMayZigzag) : 0;
 #pragma unroll
       for (int bit = 0; bit < kBits; bit += kRun) {
         const BitPlace place = ByteInputs ? place_for_bytes(kBits, reg, slot, bit)
@@ -88,7 +91,7 @@ class ChunkCodes {
         if (Pack) words[place.word] |= (value >> bit & ((1 << kRun) - 1)) << place.bit;
         if (!Pack) value |= (words[place.word] >> place.bit & ((1 << kRun) - 1)) << bit;
       }
-      if (!Pack) code = value ^ lane.flip;
+      if (!Pack) code = lane.recoding.stored(value, kMayZigzag);
     }
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {

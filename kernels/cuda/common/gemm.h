@@ -5,8 +5,26 @@
 
 #include "cuda/common/layout.h"
 #include "numeric/row_tiles.h"
+#include "numeric/value_tables.h"
 
 namespace sprat::cuda {
+
+// A table of 16 halves, as one of their low bytes and one of their high bytes.
+struct ByteTables {
+  uint32_t low[kTableValues / 4] = {}, high[kTableValues / 4] = {};
+
+  ByteTables(int element, int half_element) {
+    for (int code = 0; code < kTableValues && has_value_table(element); ++code) {
+      const uint32_t half = float_to_half(value_table(element)[code], half_element);
+      low[code / 4] |= (half & 255) << code % 4 * 8, high[code / 4] |= half >> 8 << code % 4 * 8;
+    }
+  }
+};
+
+// How a plan divides the tokens: into `count` tiles of at most `rows`, with room for `tokens` each.
+struct TokenTiles {
+  int count, rows, tokens;
+};
 
 struct Gemm {
   Layout layout;
@@ -20,12 +38,14 @@ struct Gemm {
   int64_t expert_bytes;  // From one expert's packed weight to the next.
   int experts, m, n, k;
   int element, input_element;  // Of the weight, and of x as it lies.
-  int mx_element;              // That x is quantized to and back, if it is.
   int group_shift;             // input >> group_shift is the group.
   bool sparse, zero_point;
   bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
   bool is_plain;        // y is aligned pairs of sums, with only their scales and biases.
+  bool has_token_scales, has_input_scales, is_batch_invariant;
+  const float* input_scales = nullptr;  // Of FP8 blocks, as [token tile][K tile][the tile's room].
+  ByteTables tables;
 
   explicit Gemm(const SpratProblem& problem)
       : layout(problem.weight),
@@ -42,9 +62,8 @@ struct Gemm {
         n(problem.weight.n),
         k(problem.weight.k),
         element(problem.weight.quant.element),
-        input_element(token_element(problem.weight) ? token_element(problem.weight)
-                                                    : problem.element),
-        mx_element(problem.weight.activation.element),
+        input_element(byte_input_element(problem.weight) ? problem.weight.activation.element
+                                                         : problem.element),
         group_shift(problem.weight.quant.group_scale.group_k
                         ? __builtin_ctz(problem.weight.quant.group_scale.group_k *
                                         groups_in_record(problem.weight))
@@ -54,7 +73,11 @@ struct Gemm {
         bf16(problem.element == SPRAT_BF16),
         foreign_scales(problem.element != problem.weight.quant.group_scale.element),
         is_plain(n % 2 == 0 && !epilogue.activation && !epilogue.gate.is_on &&
-                 !epilogue.transposed) {}
+                 !epilogue.transposed),
+        has_token_scales(problem.weight.activation.row_scale.element),
+        has_input_scales(has_fp8_block_activations(problem.weight)),
+        is_batch_invariant(problem.plan == SPRAT_BATCH_INVARIANT),
+        tables(element, problem.element) {}
 
   int input_bytes() const { return is_half(input_element) ? 2 : 1; }
   int groups_per_k_tile() const { return std::max(kTileK >> group_shift, 1); }
@@ -75,6 +98,9 @@ struct Gemm {
   SPRAT_INLINE SpratRowTile row_tile(int index, int tile_tokens) const {
     if (is_grouped()) return routing.tiles[index];
     return {0, index * tile_tokens, at_most((index + 1) * tile_tokens, m)};
+  }
+  SPRAT_INLINE int64_t input_scale_index(int tile, int k_tile, int tile_tokens) const {
+    return (int64_t{tile} * layout.k_tiles + k_tile) * tile_tokens;
   }
   SPRAT_INLINE const uint8_t* packed_of(int expert) const { return packed + expert * expert_bytes; }
   SPRAT_INLINE const float* channel_scales_of(int expert) const {

@@ -45,6 +45,15 @@ SPRAT_DEVICE uint32_t pair_bits(Pair pair) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+SPRAT_DEVICE float2 widen(uint32_t pair, int element) {
+  return element == SPRAT_BF16 ? Bf16::widen(as_pair<Bf16>(pair))
+                               : Fp16::widen(as_pair<Fp16>(pair));
+}
+
+SPRAT_DEVICE uint32_t round_pair(float2 values, int element) {
+  return element == SPRAT_BF16 ? pair_bits(Bf16::round(values)) : pair_bits(Fp16::round(values));
+}
+
 template <class Half>
 SPRAT_DEVICE uint32_t from_other_half(uint32_t pair) {
   using Other = typename Half::Other;

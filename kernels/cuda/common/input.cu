@@ -1,14 +1,12 @@
-// Copies x for kernels that cannot read it where it is, or that need it quantized to MX.
-#include "cuda/common/token_ctas.cuh"
+// Copies x for kernels that cannot read it where it is, or that need it quantized in blocks.
+#include "cuda/common/block_activations.cuh"
 
 namespace sprat::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-
 // A thread writes a word.
 __global__ void copy_to_aligned_rows(const Gemm gemm, int64_t row_bytes, uint32_t* to, int stride) {
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t index = int64_t{blockIdx.x} * kInputThreads + threadIdx.x;
   const int64_t token = index / stride, first = index % stride * 4;
   if (token >= gemm.m) return;
   uint32_t word = 0;
@@ -18,65 +16,57 @@ __global__ void copy_to_aligned_rows(const Gemm gemm, int64_t row_bytes, uint32_
   to[index] = word;
 }
 
-// Without block-scaled tensor cores, the quantized values stay in x's type. A thread writes a
-// piece.
-template <bool Aligned>
-__global__ void __launch_bounds__(kThreads) quantize_to_mx(const Gemm gemm, uint4* to, int stride) {
-  const unsigned parts = ceil_div(stride, kThreads);
-  const int64_t token = blockIdx.x / parts;
-  const int at = blockIdx.x % parts * kThreads + threadIdx.x;
-  const auto* x = reinterpret_cast<const uint16_t*>(gemm.x + token * gemm.x_row_bytes);
-  // A few CTAs of ours are in nobody's way.
-  begin_token_cta(gridDim.x <= 4 || gemm.m > kMostTokensOfCrowdingTiles);
-  const uint4 piece = at < stride ? load_piece<Aligned>(x, at * kPieceInputs, gemm.k) : uint4{};
-  const MxBlock block = block_of_piece(piece, gemm.input_element, gemm.mx_element);
-  const auto rounded = [&](uint32_t pair) {
-    const float2 before = widen(pair, gemm.input_element);
-    const float2 after{block.rounded(before.x), block.rounded(before.y)};
-    return gemm.bf16 ? pair_bits(Bf16::round(after)) : pair_bits(Fp16::round(after));
-  };
-  if (at >= stride) return;
-  to[token * stride + at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z),
-                             rounded(piece.w)};
-}
+// Rows, and then any scales that quantizing them gives.
+struct InputCopy {
+  static constexpr int kAlignment = 256;
+  int64_t row_bytes, stride, scales, bytes;
 
-int64_t row_bytes_of(const Gemm& gemm) { return int64_t{gemm.k} * gemm.input_bytes(); }
-int64_t copied_row_bytes(const Gemm& gemm) { return round_up(row_bytes_of(gemm), sizeof(uint4)); }
-
-bool is_aligned(const Gemm& gemm) {
-  const auto address = reinterpret_cast<uintptr_t>(gemm.x);
-  return (address | gemm.x_row_bytes | row_bytes_of(gemm)) % sizeof(uint4) == 0;
-}
+  InputCopy(const SpratProblem& problem, TokenTiles tiles) {
+    const SpratWeight& weight = problem.weight;
+    const int input_bytes = byte_input_element(weight) ? 1 : 2;
+    row_bytes = weight.k * input_bytes, stride = round_up(row_bytes, sizeof(uint4));
+    scales = round_up(problem.m * stride, kAlignment);
+    const int64_t scale_count =
+        has_fp8_block_activations(weight)
+            ? int64_t{tiles.count} * tiles.tokens * ceil_div(weight.k, kFp8Block)
+            : has_nvfp4_activations(weight) * problem.m;
+    const auto places = reinterpret_cast<uintptr_t>(problem.x) | problem.x_stride * input_bytes;
+    const bool is_readable = (places | row_bytes) % sizeof(uint4) == 0 &&
+                             problem.x_stride >= weight.k && !has_block_activations(weight);
+    bytes = is_readable ? 0 : scales + round_up(scale_count * sizeof(float), kAlignment);
+  }
+};
 
 }  // namespace
 
-int64_t CommonBackend::input_copy_bytes(const SpratProblem& problem) {
-  check_gpu_tokens(problem.m);
-  const Gemm gemm(problem);
-  const bool readable = is_aligned(gemm) && gemm.x_row_bytes >= row_bytes_of(gemm);
-  if (readable && !has_mx_activations(problem.weight)) return 0;
-  return round_up(problem.m * copied_row_bytes(gemm), 256);
+int64_t CommonBackend::input_copy_bytes(const SpratProblem& problem, TokenTiles tiles) {
+  return InputCopy(problem, tiles).bytes;
 }
 
-Gemm CommonBackend::prepare(const SpratProblem& problem, void* room, const SpratContext& context) {
-  enter_device(context.device);
-  Gemm gemm(problem);
-  if (input_copy_bytes(problem) == 0) return gemm;
-  const int64_t stride = copied_row_bytes(gemm);
+void* CommonBackend::prepare_input(const SpratProblem& problem, TokenTiles tiles, void* workspace,
+                                   const SpratContext& context, Gemm& gemm) {
+  const InputCopy copy(problem, tiles);
+  if (copy.bytes == 0) return workspace;
+  auto* room = static_cast<uint8_t*>(workspace);
+  const BlockJob job{{problem.m, problem.weight.k, problem.x, problem.x_stride, problem.element,
+                      problem.weight.activation.element, room,
+                      reinterpret_cast<float*>(room + copy.scales), problem.fixed_scale},
+                     int(copy.stride / sizeof(uint4))};
   if (has_mx_activations(problem.weight)) {
-    const int pieces = stride / sizeof(uint4);
-    Launch{problem.m * ceil_div(pieces, kThreads), kThreads, 0,
-           /*pdl=*/code_architecture(context.device) >= 90}(
-        context.stream, is_aligned(gemm) ? quantize_to_mx<true> : quantize_to_mx<false>, gemm,
-        static_cast<uint4*>(room), pieces);
+    launch_mx_quantizer(job, context);
+  } else if (has_nvfp4_activations(problem.weight)) {
+    launch_nvfp4_quantizer(job, context);
+    gemm.epilogue.token_scales = job.scales;
+  } else if (has_fp8_block_activations(problem.weight)) {
+    gemm.input_scales = job.scales;
+    launch_fp8_block_quantizer(job, gemm, tiles, context);
   } else {
-    Launch{ceil_div(problem.m * stride / 4, kThreads), kThreads}(
-        context.stream, copy_to_aligned_rows, gemm, row_bytes_of(gemm),
-        static_cast<uint32_t*>(room), int(stride / 4));
+    Launch{ceil_div(problem.m * copy.stride / 4, kInputThreads), kInputThreads}(
+        context.stream, copy_to_aligned_rows, gemm, copy.row_bytes,
+        static_cast<uint32_t*>(workspace), int(copy.stride / 4));
   }
-  gemm.x = static_cast<uint8_t*>(room);
-  gemm.x_row_bytes = stride;
-  return gemm;
+  gemm.x = room, gemm.x_row_bytes = copy.stride;
+  return room + copy.bytes;
 }
 
 }  // namespace sprat::cuda

@@ -42,8 +42,16 @@ SPRAT_INLINE constexpr BitPlace before_gathering(int bits, int reg, int bit) {
   return {reg / 8 * 3 + bit / 4 - 1, bit % 4};
 }
 
+// Each byte of three words starts with two codes. Their last two bits make a fourth such word.
+SPRAT_INLINE constexpr BitPlace place_of_int3(int reg, int slot, int bit) {
+  const int byte = 16 * slot + reg % 4 / 2 * 8, within = reg % 2 * 3 + bit;
+  return reg < 12 ? BitPlace{reg / 4, byte + within} : BitPlace{within / 2, byte + 6 + within % 2};
+}
+
 SPRAT_INLINE constexpr BitPlace place_for_halves(int element, int reg, int slot, int bit) {
   const int bits = bits_of(element);
+  if (element == SPRAT_INT3) return place_of_int3(reg, slot, bit);
+  if (has_value_table(element)) return {reg / 4, reg % 4 * 8 + slot * 4 + bit};
   if (is_integer(element) || is_half(element))
     return {reg * bits / 16, reg * bits % 16 + 16 * slot + bit};
   const FloatPlaces places = FloatPlaces::of(bits, reg);
@@ -52,6 +60,10 @@ SPRAT_INLINE constexpr BitPlace place_for_halves(int element, int reg, int slot,
   if (field.word != kGatheredWord) return {field.word, at};
   const BitPlace source = before_gathering(bits, reg, at % 16);
   return {source.word, at / 16 * 16 + source.bit};
+}
+
+SPRAT_INLINE constexpr bool has_bits_apart(int element) {
+  return element == SPRAT_INT3 || (fields_of(element).exponent && !is_half(element));
 }
 
 // Four-bit weights of the two steps share bytes, so the words are also an int4 multiply's operand.
@@ -68,9 +80,29 @@ SPRAT_INLINE BitPlace place_of_positions(ChunkShape chunk, bool byte_inputs, int
   return {chunk.word_index(chunk.lane_words - 1, lane), 4 * nibble};
 }
 
-// Whether the tensor cores get an integer's code as it lies, so that it must be two's complement.
-SPRAT_INLINE bool packs_signed(const SpratWeight& weight) {
-  return is_integer(weight.quant.element) && weight.quant.group_scale.element == SPRAT_NONE;
-}
+// How a stored code changes as it is packed.
+class Recoding {
+ public:
+  SPRAT_INLINE explicit Recoding(const SpratWeight& weight) {
+    if (!is_integer(weight.quant.element)) return;
+    // The tensor cores then get it as it lies, so it must be two's complement.
+    if (!weight.quant.group_scale.element) flip_ = midpoint(bits_of(weight.quant.element));
+    is_zigzag_ = is_fp8(weight.activation.element);
+  }
+
+  // Zigzag counts 0, -1, 1, -2 and so on, which is all but a sign and a size.
+  SPRAT_INLINE uint32_t packed(uint32_t code, bool may_zigzag) const {
+    if (!may_zigzag || !is_zigzag_) return code ^ flip_;
+    return code < 8 ? 15 - 2 * code : 2 * code - 16;
+  }
+  SPRAT_INLINE uint32_t stored(uint32_t code, bool may_zigzag) const {
+    if (!may_zigzag || !is_zigzag_) return code ^ flip_;
+    return code % 2 ? 7 - code / 2 : 8 + code / 2;
+  }
+
+ private:
+  uint32_t flip_ = 0;
+  bool is_zigzag_ = false;
+};
 
 }  // namespace sprat::cuda

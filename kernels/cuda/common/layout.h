@@ -22,6 +22,9 @@ constexpr int kWarpThreads = 32;
 // The sizes of a chunk's parts, from the words that a lane has of a fragment.
 struct ChunkShape {
   int lane_words;
+  // Each word of all lanes is 8 rows of 16 bytes, as wgmma reads operand B. Even channels are
+  // first.
+  bool in_matrices = false;
 
   SPRAT_INLINE constexpr int fragment_bytes() const { return 4 * lane_words * kWarpThreads; }
   SPRAT_INLINE constexpr int strip_bytes() const {
@@ -36,6 +39,7 @@ struct ChunkShape {
     return left >= 4 ? 4 : left >= 2 && word % 4 < 2 ? 2 : 1;
   }
   SPRAT_INLINE constexpr int word_index(int word, int lane) const {
+    if (in_matrices) return (word % 2 * 4 + word / 2) * kWarpThreads + lane;
     const int width = plane_words(word), within = word & (width - 1);
     return (word - within) * kWarpThreads + lane * width + within;
   }
@@ -57,7 +61,8 @@ struct Layout {
   // has half of that, and a word of positions.
   SPRAT_INLINE explicit Layout(const SpratWeight& weight)
       : chunk{weight.quant.sparse ? bits_of(weight.quant.element) / 2 + 1
-                                  : bits_of(weight.quant.element)},
+                                  : bits_of(weight.quant.element),
+              has_fp8_block_activations(weight)},
         panels(ceil_div(weight.n, kPanelChannels)),
         k_tiles(ceil_div(weight.k, kTileK)),
         groups(group_count(weight, round_up(weight.k, kTileK)) / groups_in_record(weight)),
@@ -68,6 +73,9 @@ struct Layout {
   SPRAT_INLINE int64_t k_tile_offset(int panel, int k_tile) const {
     return (int64_t{panel} * k_tiles + k_tile) * chunk.k_tile_bytes();
   }
+  SPRAT_INLINE int64_t chunk_offset(int panel, int number) const {
+    return k_tile_offset(panel, 0) + int64_t{number} * chunk.bytes();
+  }
   SPRAT_INLINE int64_t record_offset(int panel, int group) const {
     return k_tile_offset(panels, 0) + (int64_t{panel} * groups + group) * record_bytes;
   }
@@ -75,6 +83,23 @@ struct Layout {
   SPRAT_INLINE int64_t bytes() const {
     return channel_scales_offset() + int64_t{panels} * kPanelChannels * channel_scale_bytes;
   }
+};
+
+// The chunks of a window of whole K tiles, numbered as they lie.
+struct ChunkGrid {
+  int first_panel, first_chunk, panels, chunks;
+
+  static ChunkGrid of(const SpratSlab& slab) {
+    return {int(slab.first_channel / kPanelChannels), int(slab.first_input / kChunkInputs),
+            int(ceil_div(slab.channels, kPanelChannels)), int(2 * ceil_div(slab.inputs, kTileK))};
+  }
+  static ChunkGrid of(const SpratWeight& weight) {
+    return of(SpratSlab{0, 0, weight.n, weight.k, nullptr, SPRAT_NONE, true});
+  }
+
+  int64_t count() const { return int64_t{panels} * chunks; }
+  SPRAT_INLINE int panel(unsigned index) const { return first_panel + index / chunks; }
+  SPRAT_INLINE int chunk(unsigned index) const { return first_chunk + index % chunks; }
 };
 
 }  // namespace sprat::cuda

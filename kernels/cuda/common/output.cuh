@@ -35,6 +35,43 @@ struct PairColumn {
   SPRAT_DEVICE uint16_t* at(int pair) const { return first + int64_t{row_of(pair)} * stride; }
 };
 
+// Registers have no indices, so a search finds the lot that starts at `first`.
+template <int Begin, int End, class Accumulator, int Lot>
+SPRAT_DEVICE void copy_lot(const Accumulator* accumulators, int first, Accumulator (&lot)[Lot]) {
+  if constexpr (End - Begin > Lot) {
+    constexpr int kMiddle = Begin + (End - Begin) / Lot / 2 * Lot;
+    if (first < kMiddle) return copy_lot<Begin, kMiddle>(accumulators, first, lot);
+    copy_lot<kMiddle, End>(accumulators, first, lot);
+  } else {
+#pragma unroll
+    for (int at = 0; at < Lot; ++at) {
+      // As assembly, so that the compiler makes neither selects nor an array in memory of it.
+      uint32_t bits = bits_as<uint32_t>(accumulators[Begin + at]);
+      asm volatile("" : "+r"(bits));
+      lot[at] = bits_as<Accumulator>(bits);
+    }
+  }
+}
+
+// Calls `visit` with each lot of accumulators, and the index of its first, from a loop that is not
+// unrolled. Unrolled, the activations were most of every kernel's code, and of its time to compile.
+template <class Accumulator, int Count>
+SPRAT_DEVICE void for_each_lot(const Accumulator (&accumulators)[Count], auto visit) {
+  constexpr int kLot = Count % 16 ? Count : 16;
+#pragma unroll 1
+  for (int first = 0; first < Count; first += kLot) {
+    Accumulator lot[kLot];
+    copy_lot<0, Count>(accumulators, first, lot);
+    visit(first, lot);
+  }
+}
+
+// A decoder for 16-bit inputs may serve formats with them and without.
+template <class Decoder>
+SPRAT_DEVICE bool has_token_scales_of(const Gemm& gemm) {
+  return Decoder::kTokenScales && (!is_half(Decoder::Atom::kInput) || gemm.has_token_scales);
+}
+
 // Writes an even channel and the next, or the one output of a gate and its up. A warp fills whole
 // 32-byte sectors this way, with no trip through shared memory.
 template <class Decoder>
@@ -52,38 +89,49 @@ class ChannelPairWriter {
   template <int Accumulators>
   SPRAT_DEVICE void write(Range tokens,
                           const typename Atom::Accumulator (&accumulators)[Accumulators]) const {
-    write(tokens, accumulators, [&](int row) {
-      const float* scales = gemm_.epilogue.token_scales;
-      return float2{scales[min(tokens.begin + row, tokens.end - 1)],
-                    scales[min(tokens.begin + row + 1, tokens.end - 1)]};
-    });
+    write(tokens, accumulators, [&](int row) { return token_scales(tokens, row); });
   }
 
-  // `token_scales` gives those of an even row and the next.
+  // Of an even row and the next.
+  SPRAT_DEVICE float2 token_scales(Range tokens, int row) const {
+    if (!has_token_scales_of<Decoder>(gemm_)) return {1, 1};
+    const float* scales = gemm_.epilogue.token_scales;
+    return {scales[min(tokens.begin + row, tokens.end - 1)],
+            scales[min(tokens.begin + row + 1, tokens.end - 1)]};
+  }
+
+  // With another source of those.
   template <int Accumulators>
   SPRAT_DEVICE void write(Range tokens,
                           const typename Atom::Accumulator (&accumulators)[Accumulators],
                           auto token_scales) const {
     if (channel_ >= gemm_.n) return;
-    uint32_t pairs[Accumulators / 2];
     // A path of its own, since each jump over the other's long code waits for instructions.
     if (gemm_.is_plain) {
+      uint32_t pairs[Accumulators / 2];
       finish<true>(tokens, accumulators, token_scales, pairs);
-      plain_column(tokens).store_all(pairs);
-    } else {
-      finish<false>(tokens, accumulators, token_scales, pairs);
-      store(tokens, pairs);
+      return plain_column(tokens).store_all(pairs);
     }
+    for_each_lot(
+        accumulators, [&]<int Lot>(int first, const typename Atom::Accumulator(&lot)[Lot]) {
+          const Range rest{tokens.begin + row_of(first / 2), tokens.end};
+          uint32_t pairs[Lot / 2];
+          if (rest.begin >= rest.end) return;
+          finish<false>(
+              rest, lot, [&](int row) { return token_scales(row_of(first / 2) + row); }, pairs);
+          store(rest, pairs);
+        });
   }
 
   template <bool IsPlain, int Accumulators>
   SPRAT_DEVICE void finish(Range tokens,
                            const typename Atom::Accumulator (&accumulators)[Accumulators],
                            auto token_scales, uint32_t (&pairs)[Accumulators / 2]) const {
+    const bool has_token_scales = has_token_scales_of<Decoder>(gemm_);
     float values[Accumulators];
 #pragma unroll
     for (int at = 0; at < Accumulators; at += 4) {
-      const float2 scales = is_half(Atom::kInput) ? float2{1, 1} : token_scales(row_of(at / 2));
+      const float2 scales = has_token_scales ? token_scales(row_of(at / 2)) : float2{1, 1};
       values[at] = even_(accumulators[at], scales.x);
       values[at + 1] = odd_(accumulators[at + 2], scales.x);
       values[at + 2] = even_(accumulators[at + 1], scales.y);

@@ -13,10 +13,10 @@ struct Chunk {
   int panel, number;
   uint8_t* packed;
 
-  SPRAT_DEVICE Chunk(const Layout& layout, uint8_t* weight)
-      : panel(blockIdx.x / (2 * layout.k_tiles)),
-        number(blockIdx.x % (2 * layout.k_tiles)),
-        packed(weight + int64_t{blockIdx.x} * layout.chunk.bytes()) {}
+  SPRAT_DEVICE Chunk(const Layout& layout, uint8_t* weight, const ChunkGrid& grid)
+      : panel(grid.panel(blockIdx.x)),
+        number(grid.chunk(blockIdx.x)),
+        packed(weight + layout.chunk_offset(panel, number)) {}
 
   // With a row's place in the panel and in the chunk, and then in the whole weight.
   SPRAT_DEVICE void for_each_row(auto visit) const {
@@ -46,10 +46,10 @@ SPRAT_DEVICE void convert_stream(uint64_t& stream, uint8_t* at, int real) {
 // The first few CTAs of a panel also take its scales.
 template <bool Pack>
 __global__ void __launch_bounds__(kChunkThreads)
-    convert(const SpratWeight weight, const Layout layout, const SpratStored stored,
-            uint8_t* packed) {
+    convert(const SpratWeight weight, const Layout layout, const ChunkGrid grid,
+            const SpratStored stored, uint8_t* packed) {
   __shared__ ChunkCodes codes;
-  const Chunk chunk(layout, packed);
+  const Chunk chunk(layout, packed, grid);
   const SpratQuant& quant = weight.quant;
   if constexpr (!Pack) {
     codes.convert<false>(weight, layout.chunk, chunk.packed);
@@ -83,10 +83,10 @@ __global__ void __launch_bounds__(kChunkThreads)
 }
 
 __global__ void __launch_bounds__(kChunkThreads)
-    dequantize_chunk(const SpratWeight weight, const Layout layout, uint8_t* packed,
-                     const FloatMatrix to) {
+    dequantize_chunk(const SpratWeight weight, const Layout layout, const ChunkGrid grid,
+                     uint8_t* packed, const SpratSlab slab) {
   __shared__ ChunkCodes codes;
-  const Chunk chunk(layout, packed);
+  const Chunk chunk(layout, packed, grid);
   codes.convert<false>(weight, layout.chunk, chunk.packed);
   __syncthreads();
   chunk.for_each_row([&](int slot, int row, int64_t channel, int64_t index) {
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kChunkThreads)
     if (weight.quant.sparse)
       values.positions = positions_in(chunk.packed, weight, layout.chunk, slot, row);
     read_scales(weight, layout, packed, channel, index * kRowInputs, values);
-    to.write(weight, values, channel, index * kRowInputs);
+    write_row(slab, weight.quant, values, channel, index * kRowInputs);
   });
 }
 
@@ -110,8 +110,7 @@ __global__ void __launch_bounds__(kChunkThreads)
   const int slot = warp * kFragmentChannels + channel % kFragmentChannels;
   for (int number = warp; number < 2 * layout.k_tiles; number += kChunkThreads / kWarpThreads) {
     // Shifted, since a warp of ChunkCodes takes the fragment that has its own number.
-    uint8_t* chunk = packed + layout.k_tile_offset(channel / kPanelChannels, 0) +
-                     int64_t{number} * layout.chunk.bytes() +
+    uint8_t* chunk = packed + layout.chunk_offset(channel / kPanelChannels, number) +
                      (fragment - warp) * layout.chunk.fragment_bytes();
     codes.convert<false>(weight, layout.chunk, chunk);
     __syncwarp();
@@ -128,12 +127,11 @@ __global__ void __launch_bounds__(kChunkThreads)
 }
 
 template <class Kernel, class... Arguments>
-void launch_chunks(Kernel kernel, const SpratWeight& weight, const SpratContext& context,
-                   Arguments... arguments) {
+void launch_chunks(Kernel kernel, const SpratWeight& weight, const ChunkGrid& grid,
+                   const SpratContext& context, Arguments... arguments) {
   enter_device(context.device);
-  const Layout layout(weight);
-  Launch{int64_t{2} * layout.panels * layout.k_tiles, kChunkThreads}(context.stream, kernel, weight,
-                                                                     layout, arguments...);
+  Launch{grid.count(), kChunkThreads}(context.stream, kernel, weight, Layout(weight), grid,
+                                      arguments...);
 }
 
 uint8_t* bytes_of(const void* packed) { return static_cast<uint8_t*>(const_cast<void*>(packed)); }
@@ -142,17 +140,17 @@ uint8_t* bytes_of(const void* packed) { return static_cast<uint8_t*>(const_cast<
 
 void CommonBackend::pack(const SpratWeight& weight, const SpratStored& from, void* to,
                          const SpratContext& context) {
-  launch_chunks(convert<true>, weight, context, from, bytes_of(to));
+  launch_chunks(convert<true>, weight, ChunkGrid::of(weight), context, from, bytes_of(to));
 }
 
 void CommonBackend::unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
                            const SpratContext& context) {
-  launch_chunks(convert<false>, weight, context, to, bytes_of(from));
+  launch_chunks(convert<false>, weight, ChunkGrid::of(weight), context, to, bytes_of(from));
 }
 
-void CommonBackend::dequantize(const SpratWeight& weight, const void* from, void* to, int element,
-                               const SpratContext& context) {
-  launch_chunks(dequantize_chunk, weight, context, bytes_of(from), FloatMatrix{to, element});
+void CommonBackend::dequantize_exactly(const SpratWeight& weight, const void* from,
+                                       const SpratSlab& slab, const SpratContext& context) {
+  launch_chunks(dequantize_chunk, weight, ChunkGrid::of(slab), context, bytes_of(from), slab);
 }
 
 void CommonBackend::look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,

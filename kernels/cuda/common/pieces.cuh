@@ -24,11 +24,6 @@ SPRAT_DEVICE uint4 load_piece(const uint16_t* x, int64_t first, int64_t k) {
   return {pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
-SPRAT_DEVICE float2 widen(uint32_t pair, int element) {
-  return element == SPRAT_BF16 ? Bf16::widen(as_pair<Bf16>(pair))
-                               : Fp16::widen(as_pair<Fp16>(pair));
-}
-
 // Of the magnitudes in the low halves, and of those in the high halves.
 SPRAT_DEVICE uint32_t largest_pair(uint4 piece, uint32_t so_far = 0) {
 #pragma unroll
@@ -41,14 +36,19 @@ SPRAT_DEVICE uint32_t larger_of_pair(uint32_t sizes, int element) {
   return __float_as_uint(widen(max(sizes & 0xffff, sizes >> 16), element).x);
 }
 
-// The MX block that four neighbouring lanes' pieces make up. The whole warp must call this.
-SPRAT_DEVICE MxBlock block_of_piece(uint4 piece, int x_element, int code_element) {
-  uint32_t largest = larger_of_pair(largest_pair(piece), x_element);
+// The same, of this many neighbouring lanes' pieces. The whole warp must call this.
+template <int Lanes>
+SPRAT_DEVICE uint32_t largest_in_lanes(uint4 piece, int element, uint32_t so_far = 0) {
+  uint32_t largest = larger_of_pair(largest_pair(piece, so_far), element);
 #pragma unroll
-  for (int reach = 1; reach < kMxBlock / kPieceInputs; reach *= 2) {
+  for (int reach = 1; reach < Lanes; reach *= 2) {
     largest = max(largest, __shfl_xor_sync(~0u, largest, reach));
   }
-  return {largest, code_element};
+  return largest;
+}
+
+SPRAT_DEVICE MxBlock block_of_piece(uint4 piece, int x_element, int code_element) {
+  return {largest_in_lanes<kMxBlock / kPieceInputs>(piece, x_element), code_element};
 }
 
 }  // namespace sprat::cuda

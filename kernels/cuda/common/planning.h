@@ -18,8 +18,8 @@ inline double overlapped(double first, double second) {
 // The first of the plans with the least time, unless `forced` numbers one from 1.
 template <class Plan, class Time>
 Plan least_or_forced(const std::vector<Plan>& plans, int forced, Time time_of) {
-  require(forced >= 0 && forced <= int(plans.size()), kNoSuchPlan);
-  if (forced) return plans[forced - 1];
+  require(forced <= int(plans.size()), kNoSuchPlan);
+  if (forced > 0) return plans[forced - 1];
   Plan best = plans.front();
   double best_time = INFINITY;
   for (const Plan& plan : plans) {

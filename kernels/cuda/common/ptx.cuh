@@ -32,6 +32,13 @@ SPRAT_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) 
   return result;
 }
 
+// Unlike __byte_perm, it does not mask the selector, whose nibbles can ask for a byte's sign.
+SPRAT_DEVICE uint32_t permute_bytes(uint32_t first, uint32_t second, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(first), "r"(second), "r"(selector));
+  return result;
+}
+
 SPRAT_DEVICE uint32_t largest_in_warp(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);

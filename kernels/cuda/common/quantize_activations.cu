@@ -4,34 +4,20 @@
 namespace sprat::cuda {
 namespace {
 
-// Up to here, a multiply of 8-bit inputs waits for memory wherever its CTAs land.
-constexpr int kMemoryBoundTokens = 48;
-
 template <bool Aligned>
 __global__ void __launch_bounds__(kMostThreads) quantize_token(const SpratActivations job) {
   const uint16_t* x = static_cast<const uint16_t*>(job.x) + blockIdx.x * job.x_stride;
   uint8_t* codes = static_cast<uint8_t*>(job.codes) + blockIdx.x * job.k;
   const int k = job.k, start = threadIdx.x * kPieceInputs, stride = blockDim.x * kPieceInputs;
-  begin_token_cta(job.m <= kMemoryBoundTokens || job.m > kMostTokensOfCrowdingTiles);
-
-  uint32_t largest = 0;
-#pragma unroll 4
-  for (int first = start; first < k; first += stride) {
-    largest = largest_pair(load_piece<Aligned>(x, first, k), largest);
-  }
-  const TokenScale token(largest_in_cta(larger_of_pair(largest, job.x_element)), job.code_element,
+  begin_token_cta(starts_bytes_early(job.m));
+  const TokenScale token(largest_in_token<Aligned>(x, k, job.x_element), job.code_element,
                          job.fixed_scale);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;
 
 #pragma unroll 2
   for (int first = start; first < k; first += stride) {
-    const uint4 piece = load_piece<Aligned>(x, first, k);
-    uint32_t pairs[4];
-#pragma unroll
-    for (int at = 0; at < 4; ++at) {
-      pairs[at] = encode_pair(widen(word_of(piece, at), job.x_element), token, job.code_element);
-    }
-    const uint2 bytes{join_pairs(pairs[0], pairs[1], token), join_pairs(pairs[2], pairs[3], token)};
+    const uint2 bytes =
+        encode_piece(load_piece<Aligned>(x, first, k), job.x_element, token, job.code_element);
     if constexpr (Aligned) {
       *reinterpret_cast<uint2*>(codes + first) = bytes;
     } else {

@@ -1,4 +1,4 @@
-// What the activation quantizers share. In both, a CTA reads its tokens twice, the second
+// What the activation quantizers share. In most, a CTA reads its tokens twice, the second
 // time from cache: for their scales, and then to quantize them.
 #pragma once
 
@@ -17,6 +17,11 @@ constexpr int kMostThreads = 1024;
 // while ours run they land unevenly, which costs more than it saves when arithmetic is their limit.
 constexpr int kMostTokensOfCrowdingTiles = 64;
 
+// Up to 48 tokens, a multiply of 8-bit inputs waits for memory wherever its CTAs land.
+SPRAT_DEVICE bool starts_bytes_early(int64_t tokens) {
+  return tokens <= 48 || tokens > kMostTokensOfCrowdingTiles;
+}
+
 SPRAT_DEVICE void begin_token_cta(bool triggers_pdl) {
   if (triggers_pdl) pdl_launch_dependents();
   pdl_wait();
@@ -33,6 +38,17 @@ SPRAT_DEVICE uint32_t largest_in_cta(uint32_t value, int token = 0) {
   return largest_in_warp(lane < blockDim.x / kWarpThreads ? of_warp[lane] : 0);
 }
 
+// As `largest_bits` gives it. The whole CTA must call this.
+template <bool Aligned>
+SPRAT_DEVICE uint32_t largest_in_token(const uint16_t* x, int k, int element) {
+  uint32_t largest = 0;
+#pragma unroll 4
+  for (int first = threadIdx.x * kPieceInputs; first < k; first += blockDim.x * kPieceInputs) {
+    largest = largest_pair(load_piece<Aligned>(x, first, k), largest);
+  }
+  return largest_in_cta(larger_of_pair(largest, element));
+}
+
 // Two codes, in the low bytes.
 SPRAT_DEVICE uint32_t encode_pair(float2 values, const TokenScale& token, int element) {
   if (is_integer(element)) {
@@ -46,6 +62,15 @@ SPRAT_DEVICE uint32_t encode_pair(float2 values, const TokenScale& token, int el
 
 SPRAT_DEVICE uint32_t join_pairs(uint32_t first, uint32_t second, const TokenScale& token) {
   return token.is_finite() ? __byte_perm(first, second, 0x5410) : 0;
+}
+
+SPRAT_DEVICE uint2 encode_piece(uint4 piece, int x_element, const TokenScale& token, int element) {
+  uint32_t pairs[4];
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    pairs[at] = encode_pair(widen(word_of(piece, at), x_element), token, element);
+  }
+  return {join_pairs(pairs[0], pairs[1], token), join_pairs(pairs[2], pairs[3], token)};
 }
 
 inline bool has_aligned_pieces(const SpratActivations& job) {

@@ -16,16 +16,21 @@ SPRAT_DEVICE void load_matrices(uint32_t (&to)[4], const void* row) {
                : "memory");
 }
 
-template <int Words>
-SPRAT_DEVICE void load_lane_words(uint32_t (&to)[Words], const uint8_t* fragment, int lane) {
-  constexpr ChunkShape kChunk{Words};
+template <class Decoder>
+SPRAT_DEVICE void load_lane_words(typename Decoder::LaneWords& to, const uint8_t* fragment,
+                                  int lane) {
+  constexpr ChunkShape kChunk{Decoder::kWords, Decoder::kInputScales};
 #pragma unroll
-  for (int word = 0; word < Words; ++word) {
+  for (int word = 0; word < Decoder::kWords; ++word) {
     const int width = kChunk.plane_words(word);
     if (word % width != 0) continue;
     const uint8_t* from = fragment + 4 * (word * kWarpThreads + lane * width);
     uint4 plane;
-    if (width == 4) {
+    if constexpr (kChunk.in_matrices) {
+      uint32_t four[4];
+      load_matrices(four, fragment + 4 * kChunk.word_index(word + lane / 8, lane % 8 * 4));
+      plane = {four[0], four[1], four[2], four[3]};
+    } else if (width == 4) {
       plane = *reinterpret_cast<const uint4*>(from);
     } else if (width == 2) {
       const uint2 two = *reinterpret_cast<const uint2*>(from);

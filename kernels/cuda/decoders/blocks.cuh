@@ -17,7 +17,8 @@ class BlockDecoder : public FloatBits<Half, Element> {
 
  public:
   static constexpr int kScaleBytes = 2 * kScaleWords;
-  static constexpr bool kRecordsAreChunks = true;
+  static constexpr int kUsualGroup = kChunkInputs, kLeastGroup = kChunkInputs;
+  static constexpr bool kTokenScales = Scale == SPRAT_E4M3;  // If NVFP4's inputs are quantized too.
   static constexpr float kAccumulatorFactor = float(1 << (8 + Base::kShortfall - kLift)) / 256;
 
   SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* scales, const uint8_t*) {

@@ -11,6 +11,39 @@ struct Verbatim : DecoderDefaults<Atom<Weight, Input>, bits_of(Weight)> {
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const { return words[reg]; }
 };
 
+// FP8 in blocks: the weights' scales and the inputs' both wait for a K tile's sums.
+template <int Element>
+struct Fp8Blocks : Verbatim<Element> {
+  static constexpr int kScaleBytes = 4, kLeastGroup = kFp8Block;
+  static constexpr bool kChannelScales = false, kTokenScales = false;
+  static constexpr bool kScalesAccumulators = true, kInputScales = true;
+  float2 scales;
+
+  SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* record, const uint8_t*) {
+    scales = *reinterpret_cast<const float2*>(record);
+  }
+};
+
+// As E4M3, a byte up to 16 is that many 512ths. A zigzag code is twice its size, less one if it is
+// negative, and its lowest bit is its sign.
+template <int Input>
+struct Int4AsFp8 : DecoderDefaults<Atom<SPRAT_E4M3, Input>, 4> {
+  static constexpr int kScaleBytes = 2;
+  static constexpr bool kChannelScales = false, kScalesAccumulators = true;
+  static constexpr float kAccumulatorFactor = 256;
+  float2 scales;
+
+  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* record, const uint8_t*) {
+    const uint32_t pair = *reinterpret_cast<const uint32_t*>(record);
+    scales = widen(pair, gemm.bf16 == gemm.foreign_scales ? SPRAT_FP16 : SPRAT_BF16);
+  }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
+    const uint32_t nibbles = words[reg % 4] >> reg / 4 * 4;
+    return (nibbles & 0x0f0f0f0f) + (nibbles & 0x01010101) * 0x81;
+  }
+};
+
 // A signed nibble at the top of a byte is 16 times its value, with no sign to extend.
 // `Input` only tells apart the one that has a substitute.
 template <int Input>

@@ -4,6 +4,7 @@
 //   load_group    reads one group's constants for the lane's two channels, if kScaleBytes is not 0
 //   reg           one register of the chunk's operands, as lane_words.h numbers them
 //   kAccumulatorFactor    what the final accumulators must be multiplied by
+//   scales        with kScalesAccumulators, the two channels' scales that `promote` is to apply
 //
 // and may name others to take its place: see `ForFewTokens` and `ForInt4Cores`.
 #pragma once
@@ -20,8 +21,11 @@ struct DecoderDefaults {
   using LaneWords = uint32_t[Words];
   static constexpr int kWords = Words;
   static constexpr int kScaleBytes = 0;
-  static constexpr bool kRecordsAreChunks = false;  // Or else a group may have any size.
+  // Kernels are compiled for records of these many inputs. The first serve all larger ones too.
+  static constexpr int kUsualGroup = kTileK, kLeastGroup = kSmallestGroup;
   static constexpr bool kChannelScales = true;
+  static constexpr bool kTokenScales = !is_half(Atom::kInput);
+  static constexpr bool kInputScales = false;  // For each K tile of each token.
   static constexpr bool kScalesAccumulators = false;
   static constexpr float kAccumulatorFactor = 1;
 
@@ -43,8 +47,23 @@ SPRAT_DEVICE void decode(const Decoder& decoder, const typename Decoder::LaneWor
   if constexpr (Decoder::Atom::kSparse) operand[4] = words[Decoder::kWords - 1];
 }
 
-// For a mainloop that can scale each group's accumulators, which is cheaper with few tokens. If the
-// substitute has kScalesAccumulators, the accumulators go through its add_scaled.
+// Adds a fragment of one group's sums to their totals, with whatever scales the group still lacks.
+template <class Decoder, class Accumulator>
+SPRAT_DEVICE void promote(const Decoder& decoder, Accumulator* totals, const Accumulator* sums,
+                          float2 input_scales = {}) {
+#pragma unroll
+  for (int at = 0; at < 4; ++at) {
+    if constexpr (Decoder::kScalesAccumulators) {
+      float scale = at < 2 ? decoder.scales.x : decoder.scales.y;
+      if constexpr (Decoder::kInputScales) scale *= at % 2 ? input_scales.y : input_scales.x;
+      totals[at] += sums[at] * scale;
+    } else {
+      totals[at] += sums[at];
+    }
+  }
+}
+
+// For a mainloop that can scale each group's accumulators, which is cheaper with few tokens.
 template <class Decoder>
 struct ForFewTokens : std::type_identity<Decoder> {};
 

@@ -75,4 +75,32 @@ class FloatDecoder : public FloatBits<Half, Element> {
   }
 };
 
+// For groups with fp32 scales. Each product is taken in fp32, and so is rounded only once.
+template <class Half, int Element>
+class GroupedFloatDecoder : public FloatBits<Half, Element> {
+  using Base = FloatBits<Half, Element>;
+  // Not all of bf16's shortfall fits in a scale.
+  static constexpr int kLeft = Half::kIsBf16 ? 32 : 0;
+
+ public:
+  static constexpr int kScaleBytes = 4;
+  static constexpr bool kChannelScales = false;
+  static constexpr float kAccumulatorFactor = int64_t{1} << kLeft;
+
+  SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* scales, const uint8_t*) {
+    const float factor = bits_as<float>(127 + Base::kShortfall - kLeft << 23);
+    const float2 pair = *reinterpret_cast<const float2*>(scales);
+    scales_ = {pair.x * factor, pair.y * factor};
+  }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
+    const float2 values = Half::widen(Base::placed(words, reg));
+    const float scale = reg % 2 ? scales_.y : scales_.x;
+    return pair_bits(Half::round({values.x * scale, values.y * scale}));
+  }
+
+ private:
+  float2 scales_;
+};
+
 }  // namespace sprat::cuda

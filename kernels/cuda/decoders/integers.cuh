@@ -12,18 +12,30 @@ struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
   using Pair = typename Half::Pair;
   static constexpr int kScaleBytes = 2;
   static constexpr bool kChannelScales = false;
+  static constexpr int kUsualGroup = Bits == 2 ? kChunkInputs : kTileK;
+  // The odd channel's codes are left where they are, this far up, so that it needs no shift.
+  static constexpr int kOddShift = Bits % 8;
 
-  // A register's two codes, among `Extra` bits. The odd channel's nibbles are left where they are,
-  // 16 times too large, so that a word needs one shift.
+  // A register's two codes, among `Extra` bits.
   template <uint32_t Extra>
   SPRAT_DEVICE static Pair codes(const uint32_t* words, int reg) {
-    const uint32_t word = words[reg * Bits / 16];
     if constexpr (Bits == 8) {
-      return as_pair<Half>(__byte_perm(word, Extra, reg % 2 ? 0x5351 : 0x5250));
+      return as_pair<Half>(__byte_perm(words[reg / 2], Extra, reg % 2 ? 0x5351 : 0x5250));
+    } else {
+      constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x10001;
+      const uint32_t both = of_both_channels(words, reg);
+      return as_pair<Half>(reg % 2 ? mask_and_set<kMask << kOddShift, Extra>(both)
+                                   : mask_and_set<kMask, Extra>(both));
     }
-    const uint32_t bytes = word >> reg % 4 / 2 * 8;
-    return as_pair<Half>(reg % 2 ? mask_and_set<0x00f000f0, Extra>(bytes)
-                                 : mask_and_set<0x000f000f, Extra>(bytes));
+  }
+
+  SPRAT_DEVICE static uint32_t of_both_channels(const uint32_t* words, int reg) {
+    if constexpr (Bits == 3) {
+      const uint32_t gathered = select_bits(0x03030303, words[0] >> 6,
+                                            select_bits(0x0c0c0c0c, words[1] >> 4, words[2] >> 2));
+      return (reg < 12 ? words[reg / 4] : gathered) >> reg % 4 / 2 * 8;
+    }
+    return words[reg * Bits / 16] >> reg / 2 * 2 * Bits % 16;
   }
 
   SPRAT_DEVICE static Pair load_scale_pair(const Gemm& gemm, const uint8_t* scales) {
@@ -35,7 +47,7 @@ struct GroupedIntegers : DecoderDefaults<Atom<Half::kElement>, Bits> {
 // code - zero, exactly.
 //
 // A code is put under a power of two at which its lowest bit is worth one. bf16 has room for that
-// only under a low nibble. A high nibble or a byte reaches into its exponent, which is linear only
+// only in seven bits. A high nibble or a byte reaches into its exponent, which is linear only
 // at the very bottom of the range; times 2^127, that is a quarter or a 64th of the code.
 template <class Half, int Bits>
 class IntegerDifferences : public GroupedIntegers<Half, Bits> {
@@ -53,14 +65,15 @@ class IntegerDifferences : public GroupedIntegers<Half, Bits> {
     const uint32_t bytes =
         gemm.zero_point ? *reinterpret_cast<const uint16_t*>(zeros) : midpoint(Bits) * 0x101;
     even_offset_ = offset<kEvenBase>(bytes, 0x5050);
-    odd_offset_ = offset<kOddBase>(bytes << (8 - Bits), 0x5151);
+    // In bf16, the base's exponent may reach into the low byte.
+    odd_offset_ = offset<kOddBase>(bytes << Base::kOddShift | (kOddBase & 255) << 8, 0x5151);
   }
 
   // The scales that make up for that quarter or 64th.
   SPRAT_DEVICE static Pair load_scales(const Gemm& gemm, const uint8_t* scales) {
     constexpr uint32_t kBf16OneAndFour = 0x40803f80, kBf16SixtyFours = 0x42804280;
     const Pair pair = Base::load_scale_pair(gemm, scales);
-    if constexpr (Half::kIsBf16) {
+    if constexpr (Half::kIsBf16 && Bits >= 4) {
       return __hmul2(pair, as_pair<Half>(Bits == 4 ? kBf16OneAndFour : kBf16SixtyFours));
     } else {
       return pair;
@@ -68,9 +81,13 @@ class IntegerDifferences : public GroupedIntegers<Half, Bits> {
   }
 
  private:
-  // 1024 and 64 in fp16; 128 in bf16, or 0 for the bottom of the range.
-  static constexpr uint32_t kEvenBase = !Half::kIsBf16 ? 0x64006400 : Bits == 4 ? 0x43004300 : 0;
-  static constexpr uint32_t kOddBase = Half::kIsBf16 ? 0 : Bits == 4 ? 0x54005400 : 0x64006400;
+  // For a code that lies this far up, or 0 for the bottom of the range.
+  static constexpr uint32_t base_for(int shift) {
+    constexpr FloatFields kFields = fields_of(Half::kElement);
+    if (shift + Bits > kFields.mantissa) return 0;
+    return (kFields.bias() + kFields.mantissa - shift << kFields.mantissa) * 0x10001;
+  }
+  static constexpr uint32_t kEvenBase = base_for(0), kOddBase = base_for(Base::kOddShift);
   static constexpr uint32_t kSigns = 0x80008000, kBf16TwoTo127 = 0x7f007f00;
 
   template <uint32_t Power>
@@ -110,27 +127,16 @@ template <class Half, int Bits>
 class IntegerAccumulatorScaler : public IntegerDifferences<Half, Bits> {
  public:
   static constexpr bool kScalesAccumulators = true;
+  float2 scales;
 
-  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t* zeros) {
+  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* record, const uint8_t* zeros) {
     this->load_zeros(gemm, zeros);
-    scales_ = Half::widen(this->load_scales(gemm, scales));
+    scales = Half::widen(this->load_scales(gemm, record));
   }
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
     return pair_bits(this->difference(words, reg));
   }
-
-  template <int Accumulators>
-  SPRAT_DEVICE void add_scaled(float (&totals)[Accumulators],
-                               const float (&group)[Accumulators]) const {
-#pragma unroll
-    for (int at = 0; at < Accumulators; ++at) {
-      totals[at] += group[at] * (at % 4 < 2 ? scales_.x : scales_.y);
-    }
-  }
-
- private:
-  float2 scales_;
 };
 
 template <class Half, int Bits>
@@ -139,7 +145,7 @@ struct ForFewTokens<IntegerDecoder<Half, Bits>>
 
 // For bf16 without zero points: a single multiply-add.
 //
-// A bare code is the subnormal code * 2^-133, or 2^-129 if a high nibble, and midpoint * scale is
+// A bare code is the subnormal code * 2^-133, or more if the odd channel's, and midpoint * scale is
 // exact, so the result is still rounded once. No bf16 can undo so small a factor, so weights come
 // out 2^32 too small. That is why a scale must be below 2^26.
 template <int Bits,
@@ -152,7 +158,8 @@ class SymmetricDecoder : public GroupedIntegers<Half, Bits> {
   static constexpr float kAccumulatorFactor = 0x1p32f;
 
   SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* scales, const uint8_t*) {
-    constexpr uint32_t kSteps = Half::power_of_two(101) | Half::power_of_two(93 + Bits) << 16;
+    constexpr uint32_t kSteps = Half::power_of_two(101) | Half::power_of_two(101 - Base::kOddShift)
+                                                              << 16;
     constexpr uint32_t kOffsets = (Half::power_of_two(Bits - 33) | 0x8000) * 0x10001;
     const auto pair = Base::load_scale_pair(gemm, scales);
     scales_ = __hmul2(pair, as_pair<Half>(kSteps));

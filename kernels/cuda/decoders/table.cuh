@@ -10,6 +10,7 @@
 #include "cuda/decoders/floats.cuh"
 #include "cuda/decoders/integers.cuh"
 #include "cuda/decoders/sparse.cuh"
+#include "cuda/decoders/value_tables.cuh"
 
 namespace sprat::cuda {
 
@@ -18,12 +19,19 @@ auto dense_decoder_for() {
   constexpr SpratQuant kQuant = kFormats[Number].quant;
   constexpr Scaling kScaling = scaling_of(kFormats[Number]);
   constexpr int kElement = kQuant.element, kBits = bits_of(kElement);
-  constexpr int kInput = token_element(kFormats[Number]);
+  constexpr int kInput = byte_input_element(kFormats[Number]);
   if constexpr (kInput == SPRAT_INT8 && kElement == SPRAT_INT4 && kScaling == Scaling::kTwoLevels) {
     return TwoLevelInt4{};
   } else if constexpr (is_integer(kInput) && kElement == SPRAT_INT4) {
     static_assert(kScaling == Scaling::kChannels, "no decoder takes this format");
     return WidenedInt4<kInput>{};
+  } else if constexpr (is_fp8(kInput) && kElement == SPRAT_INT4) {
+    static_assert(kScaling == Scaling::kHalves && !kQuant.zero_point,
+                  "no decoder takes this format");
+    return Int4AsFp8<kInput>{};
+  } else if constexpr (kInput == kElement && kScaling == Scaling::kFloats) {
+    static_assert(has_fp8_block_activations(kFormats[Number]), "no decoder takes this format");
+    return Fp8Blocks<kElement>{};
   } else if constexpr (kInput != SPRAT_NONE) {
     static_assert(
         kScaling == Scaling::kChannels && kBits == 8 && is_fp8(kElement) == is_fp8(kInput),
@@ -37,6 +45,11 @@ auto dense_decoder_for() {
   } else if constexpr (is_half(kElement)) {
     static_assert(kScaling == Scaling::kNone && kQuant.sparse, "no decoder takes this format");
     return Halves<std::conditional_t<kElement == SPRAT_BF16, Bf16, Fp16>, Half>{};
+  } else if constexpr (has_value_table(kElement)) {
+    static_assert(kScaling == Scaling::kFloats, "no decoder takes this format");
+    return TableDecoder<Half>{};
+  } else if constexpr (kScaling == Scaling::kFloats) {
+    return GroupedFloatDecoder<Half, kElement>{};
   } else if constexpr (kScaling == Scaling::kMx || kScaling == Scaling::kNvfp4) {
     return BlockDecoder<Half, kElement, kQuant.group_scale.element>{};
   } else {
@@ -86,6 +99,10 @@ struct DecoderTable<std::integer_sequence<int, Cases...>> {
 using Table = DecoderTable<std::make_integer_sequence<int, 2 * kFormatCount>>;
 using Decoders = Table::List::Tuple;
 
+inline int decoder_number(const SpratWeight& weight, bool is_bf16) {
+  return Table::kNumbers[2 * format_number(weight) + is_bf16];
+}
+
 // Kernels are compiled in parts, side by side: a back end's kernels.cu defines this, once for each
 // SPRAT_PART, for every SPRAT_PARTS-th decoder.
 template <int Part, class Plan>
@@ -111,9 +128,8 @@ void launch_in_part(std::integer_sequence<int, Parts...>, int decoder, const Gem
 template <class Plan>
 void launch_decoder(const SpratWeight& weight, const Gemm& gemm, const Plan& plan, void* workspace,
                     const SpratContext& context) {
-  launch_in_part(std::make_integer_sequence<int, SPRAT_PARTS>{},
-                 Table::kNumbers[2 * format_number(weight) + gemm.bf16], gemm, plan, workspace,
-                 context);
+  launch_in_part(std::make_integer_sequence<int, SPRAT_PARTS>{}, decoder_number(weight, gemm.bf16),
+                 gemm, plan, workspace, context);
 }
 
 }  // namespace sprat::cuda

@@ -10,7 +10,7 @@ namespace {
 Plan plan_for(const Gemm& gemm, int forced, const SpratContext& context) {
   const Partition partition = partition_of(context);
   const auto choose = [&] { return choose_plan(gemm, partition.device, forced); };
-  return forced ? choose() : recent_plan(gemm, partition, choose);
+  return forced > 0 ? choose() : recent_plan(gemm, partition, choose);
 }
 
 struct Backend : CommonBackend {
@@ -34,15 +34,17 @@ struct Backend : CommonBackend {
   static int tile_rows(const SpratProblem& problem) { return choose_tile_rows(Gemm(problem)); }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
-    const int64_t input_bytes = input_copy_bytes(problem);
+    check_gpu_tokens(problem.m);
     const Gemm gemm(problem);
-    return input_bytes + plan_for(gemm, problem.plan, context).partial_bytes(gemm);
+    const Plan plan = plan_for(gemm, problem.plan, context);
+    return input_copy_bytes(problem, plan.token_tiles(gemm)) + plan.partial_bytes(gemm);
   }
 
   static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-    const Gemm gemm = prepare(problem, workspace, context);
-    void* partials = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
-    launch_decoder(problem.weight, gemm, plan_for(gemm, problem.plan, context), partials, context);
+    Gemm gemm(problem);
+    const Plan plan = plan_for(gemm, problem.plan, context);
+    void* partials = prepare_input(problem, plan.token_tiles(gemm), workspace, context, gemm);
+    launch_decoder(problem.weight, gemm, plan, partials, context);
   }
 };
 

@@ -43,8 +43,11 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
   const int split = blockIdx.x % partials.split_k, warp = threadIdx.x / kWarpThreads;
   const TileIndex tile = grid[blockIdx.x / partials.split_k];
   if (gemm.is_grouped() && tile.tokens >= *gemm.routing.tile_count) return;
-  const WarpPlace place{warp, int(threadIdx.x % kWarpThreads), warp / kTile.strips(),
+  const WarpPlace place{warp,
+                        int(threadIdx.x % kWarpThreads),
+                        warp / kTile.strips(),
                         tile.channels * kTile.channels() + warp % kTile.strips() * kStripChannels,
+                        tile.tokens,
                         gemm.row_tile(tile.tokens, Tokens)};
 
   StripAccumulators<Decoder, Tokens> accumulators = {};
@@ -105,18 +108,21 @@ __global__ void __launch_bounds__(kThreads)
   const int index = blockIdx.x * kThreads + threadIdx.x;
   const int token = index / partials.channel_pairs * 2,
             channel = index % partials.channel_pairs * 2;
-  pdl_wait();
+  // The GEMM has started, so all that came before it is done, and only its sums must be waited for.
   const int tile = token / partials.tile_tokens;
   if (gemm.is_grouped() && tile >= *gemm.routing.tile_count) return;
   const SpratRowTile rows = gemm.row_tile(tile, partials.tile_tokens);
   const Range tokens{rows.begin + token - tile * partials.tile_tokens, rows.end};
   if (tokens.begin >= tokens.end || channel >= gemm.n) return;
+  const ChannelPairWriter<Native<Decoder>> writer(gemm, rows.expert, channel);
+  const float2 token_scales = writer.token_scales(tokens, 0);
+  pdl_wait();
   typename Decoder::Atom::Accumulator accumulators[4] = {};
 #pragma unroll 8
   for (int split = 0; split < partials.split_k; ++split) {
     accumulate(accumulators, partials.at(split, token, channel));
   }
-  ChannelPairWriter<Native<Decoder>>(gemm, rows.expert, channel).write(tokens, accumulators);
+  writer.write(tokens, accumulators, [&](int) { return token_scales; });
 }
 
 template <class Decoder, int TileNumber = 0>

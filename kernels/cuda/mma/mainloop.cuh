@@ -19,19 +19,21 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
   using Atom = typename Decoder::Atom;
   constexpr int kTokenFragments = Tokens / kFragmentTokens;
   constexpr int kLoadSteps = 4 / Atom::kXRegisters;  // That one ldmatrix serves.
-  constexpr int kTurnSteps = has_short_accumulators<Atom>() ? kLoadSteps : 1;
+  constexpr bool kPromotes = has_short_accumulators<Atom>() || Decoder::kScalesAccumulators;
+  constexpr bool kChunkIsOneGroup = !Decoder::kScaleBytes || Decoder::kLeastGroup >= kChunkInputs;
+  constexpr int kTurnSteps = kPromotes && kChunkIsOneGroup ? kLoadSteps : 1;
   const int lane = place.lane;
   typename Decoder::LaneWords words[kStripFragments];
 #pragma unroll
   for (int fragment = 0; fragment < kStripFragments; ++fragment) {
-    load_lane_words(words[fragment], stage.codes[place.warp][fragment], lane);
+    load_lane_words<Decoder>(words[fragment], stage.codes[place.warp][fragment], lane);
   }
   Decoder decoders[kStripFragments];
   uint32_t x[kTokenFragments][4];
 #pragma unroll
   for (int step = 0; step < kChunkInputs / Atom::kInputs; step += kTurnSteps) {
     const int input = step * Atom::kInputs, group = input / kSmallestGroup;
-    const int groups = Decoder::kRecordsAreChunks ? 1 : groups_in_chunk(gemm);
+    const int groups = kChunkIsOneGroup ? 1 : groups_in_chunk(gemm);
     if (input % kSmallestGroup == 0 && (group == 0 || group < groups)) {
       const uint8_t* record = stage.records[place.warp][group];
 #pragma unroll
@@ -59,10 +61,15 @@ SPRAT_DEVICE void multiply_stage(const Gemm& gemm, const WarpPlace& place,
         typename Atom::Accumulator fresh[4] = {}, *totals = accumulators[fragment] + 4 * t;
 #pragma unroll
         for (int at = 0; at < kTurnSteps; ++at) {
-          warp_multiply_add<Atom>(has_short_accumulators<Atom>() ? fresh : totals, weights[at],
+          warp_multiply_add<Atom>(kPromotes ? fresh : totals, weights[at],
                                   x[t] + (step + at) % kLoadSteps * Atom::kXRegisters, step + at);
         }
-        if constexpr (has_short_accumulators<Atom>()) accumulate(totals, fragment_at(fresh));
+        if constexpr (Decoder::kInputScales) {
+          const float* scales = stage.input_scales() + t * kFragmentTokens + lane_token(lane);
+          promote(decoders[fragment], totals, fresh, *reinterpret_cast<const float2*>(scales));
+        } else if constexpr (kPromotes) {
+          promote(decoders[fragment], totals, fresh);
+        }
       }
     }
   }

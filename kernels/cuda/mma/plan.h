@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "cuda/common/device.h"
 #include "cuda/common/gemm.h"
@@ -28,6 +29,11 @@ struct Tile {
 
 constexpr Tile kTiles[] = {{8, 2}, {16, 2}, {32, 2}, {64, 1}};
 
+// Those with as many slices add in the same order.
+inline std::span<const Tile> tiles_for(const Gemm& gemm) {
+  return {kTiles, std::size(kTiles) - gemm.is_batch_invariant};
+}
+
 // 7.5 has no asynchronous copies to keep in flight, and 64 KB of shared memory. 8.6 has 99 KB.
 SPRAT_INLINE constexpr int stage_count(int architecture, int lane_words) {
   return architecture < 80 ? 2 : lane_words > 5 ? 3 : 4;
@@ -39,6 +45,11 @@ struct Plan {
 
   TileGrid grid(const Gemm& gemm) const {
     return {ceil_div(gemm.n, kTiles[tile].channels()), gemm.token_tiles(kTiles[tile].tokens), 16};
+  }
+
+  TokenTiles token_tiles(const Gemm& gemm) const {
+    const int tokens = kTiles[tile].tokens;
+    return {gemm.token_tiles(tokens), gemm.is_grouped() ? gemm.routing.tile_rows : tokens, tokens};
   }
 
   // In a grouped GEMM each tile's partials start at a whole tile.
@@ -81,9 +92,11 @@ inline std::vector<Plan> candidates(const Gemm& gemm) {
   constexpr int64_t kMostPartialBytes = 32 << 20;
   const int rows = gemm.is_grouped() ? gemm.routing.tile_rows : gemm.m;
   Plan plan{0, 1};
-  require(gemm.routing.tile_rows <= std::end(kTiles)[-1].tokens, kNoSuchPlan);
-  while (plan.tile + 1 < int(std::size(kTiles)) && kTiles[plan.tile].tokens < rows) ++plan.tile;
-  const int most_split_k = at_most(kTiles[plan.tile].steps(gemm.layout), kMostSplitK);
+  const auto tiles = tiles_for(gemm);
+  require(gemm.routing.tile_rows <= tiles.back().tokens, kNoSuchPlan);
+  while (plan.tile + 1 < int(tiles.size()) && tiles[plan.tile].tokens < rows) ++plan.tile;
+  const int most_split_k =
+      gemm.is_batch_invariant ? 1 : at_most(tiles[plan.tile].steps(gemm.layout), kMostSplitK);
   std::vector<Plan> plans;
   while (plan.split_k <= most_split_k && plan.partial_bytes(gemm) <= kMostPartialBytes) {
     plans.push_back(plan);
@@ -93,7 +106,7 @@ inline std::vector<Plan> candidates(const Gemm& gemm) {
 }
 
 inline int choose_tile_rows(const Gemm& gemm) {
-  return gemm.likely_routing().best_tile_rows(kTiles, [&](const Tile& tile) {
+  return gemm.likely_routing().best_tile_rows(tiles_for(gemm), [&](const Tile& tile) {
     return step_time(tile, gemm, {}) + Costs{}.step_latency / tile.resident();
   });
 }

@@ -19,7 +19,12 @@ struct Stage {
 
   uint4 x[Slices][Tokens][kRowPieces];
   uint8_t codes[kWarps][kStripFragments][ChunkShape{Decoder::kWords}.fragment_bytes()];
-  uint8_t records[kWarps][kChunkInputs / kSmallestGroup][kRecordBytes];
+  // Each warp's, and then room for the inputs' scales.
+  uint8_t records[kWarps + Decoder::kInputScales][kChunkInputs / kSmallestGroup][kRecordBytes];
+
+  SPRAT_DEVICE const float* input_scales() const {
+    return reinterpret_cast<const float*>(records[kWarps]);
+  }
 
   // Where a token's piece lies in its row, so that ldmatrix meets no bank conflict.
   SPRAT_DEVICE static int swizzled(int token, int piece) {
@@ -31,6 +36,7 @@ struct Stage {
 struct WarpPlace {
   int warp, lane, slice;
   int first_channel;  // Of the warp's strip.
+  int token_tile;
   SpratRowTile rows;
 };
 
@@ -87,6 +93,13 @@ class StageLoader {
       const int group = (input_ + record_input_) >> gemm_.group_shift;
       copy_async(reinterpret_cast<uint4*>(stage.records[place_.warp]) + place_.lane,
                  records_ + int64_t{group} * gemm_.layout.record_bytes);
+    }
+    if constexpr (Decoder::kInputScales) {
+      const int first = threadIdx.x * kPieceBytes / sizeof(float);
+      const int64_t index = gemm_.input_scale_index(place_.token_tile, input_ / kTileK, Tokens);
+      if (first < Tokens)
+        copy_async(stage.records[kWarps][0] + first * sizeof(float),
+                   gemm_.input_scales + index + first);
     }
     const int token = threadIdx.x / kStepPieces, piece = threadIdx.x % kStepPieces;
     const bool within_k = input_ + piece * kPieceBytes / kInputBytes < gemm_.k;

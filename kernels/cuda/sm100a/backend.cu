@@ -1,4 +1,4 @@
-// The `sm100a` back end: MX weights and inputs on Blackwell's block-scaled tensor cores.
+// The `sm100a` back end: MX and NVFP4 weights and inputs on Blackwell's block-scaled tensor cores.
 #include <algorithm>
 
 #include "abi/formats.h"
@@ -12,8 +12,10 @@ namespace {
 
 static_assert(std::ranges::all_of(kFormats, [](const Format& format) {
   const int element = format.quant.element;
-  return scaling_of(format) == Scaling::kMx && format.activation.element == element &&
-         (element == SPRAT_E2M1 || element == SPRAT_E4M3) && !format.quant.sparse;
+  return (scaling_of(format) == Scaling::kMx ||
+          (scaling_of(format) == Scaling::kNvfp4 && element == SPRAT_E2M1)) &&
+         format.activation.element == element && (element == SPRAT_E2M1 || element == SPRAT_E4M3) &&
+         !format.quant.sparse;
 }));
 
 Launch one_thread_each(int64_t count) { return {ceil_div(count, kThreads), kThreads}; }
@@ -21,11 +23,11 @@ Launch one_thread_each(int64_t count) { return {ceil_div(count, kThreads), kThre
 // Byte offsets. It starts with x, quantized. y comes here first if its rows need padding.
 struct Workspace {
   static constexpr int kAlignment = 256;
-  MxMatrix x, weight;
+  BlockMatrix x, weight;
   int64_t bias, y, bytes;
 
   explicit Workspace(const SpratProblem& problem)
-      : x(problem.m, problem.weight.k, problem.weight.quant.element),
+      : x(problem.m, problem.weight.k, problem.weight.activation),
         weight(problem.weight),
         bias(round_up(x.bytes(), kAlignment)),
         y(round_up(bias + sizeof(float) * weight.rows, kAlignment)),
@@ -34,34 +36,42 @@ struct Workspace {
   bool holds_y() const { return bytes > y; }
 };
 
-template <int Element>
-auto quantize_kernel(const SpratProblem& problem) {
-  const bool aligned = has_aligned_pieces(problem.x, problem.x_stride, problem.weight.k);
-  return aligned ? quantize_input<Element, true> : quantize_input<Element, false>;
+template <bool Aligned>
+void launch_quantizer(const SpratProblem& problem, const BlockMatrix& x, uint8_t* to,
+                      void* stream) {
+  if (x.has_row_scales) {
+    Launch{problem.m, kThreads}(stream, scale_tokens<Aligned>, problem,
+                                reinterpret_cast<float*>(to + x.row_scales_offset()));
+  }
+  with_operand_type(x, [&]<int Element, int Block> {
+    one_thread_each(problem.m * x.inputs / kPieceInputs)(
+        stream, quantize_input<Element, Block, Aligned>, problem, x, to);
+  });
 }
 
 template <bool Pack>
 void launch_convert(const SpratWeight& weight, const SpratStored& stored, void* packed,
                     const SpratContext& context) {
   enter_device(context.device);
-  const MxMatrix matrix(weight);
-  one_thread_each(round_up(weight.n, MxMatrix::kTileRows) * matrix.blocks)(
+  const BlockMatrix matrix(weight);
+  one_thread_each(round_up(weight.n, BlockMatrix::kTileRows) * matrix.blocks)(
       context.stream, convert_weight<Pack>, weight, stored, static_cast<uint8_t*>(packed));
 }
 
 struct Backend {
   static constexpr int kDeviceType = SPRAT_GPU;
   static constexpr const char* kLayout = "rows, tiled scales";
-  static constexpr const char* kOnlyMx = "it quantizes activations only to MX, within a call";
+  static constexpr const char* kOnlyBlocks =
+      "it quantizes activations only in blocks, within a call";
   static constexpr const char* kOnlyDense = "it has no kernel for experts";
 
   static constexpr auto probe = probe_product;
 
   static void quantize_activations(const SpratActivations&, const SpratContext&) {
-    require(false, kOnlyMx);
+    require(false, kOnlyBlocks);
   }
   static void sparsify_activations(const SpratSparseActivations&, const SpratContext&) {
-    require(false, kOnlyMx);
+    require(false, kOnlyBlocks);
   }
 
   static void check_support(const SpratWeight& weight, int element, int) {
@@ -74,7 +84,7 @@ struct Backend {
   static void route(const SpratRouteJob&, const SpratContext&) { require(false, kOnlyDense); }
   static void combine(const SpratCombineJob&, const SpratContext&) { require(false, kOnlyDense); }
 
-  static int64_t packed_bytes(const SpratWeight& weight) { return MxMatrix(weight).bytes(); }
+  static int64_t packed_bytes(const SpratWeight& weight) { return BlockMatrix(weight).bytes(); }
   static constexpr auto pack = launch_convert<true>;
 
   static void unpack(const SpratWeight& weight, const void* from, const SpratStored& to,
@@ -82,12 +92,11 @@ struct Backend {
     launch_convert<false>(weight, to, const_cast<void*>(from), context);
   }
 
-  static void dequantize(const SpratWeight& weight, const void* from, void* to, int element,
+  static void dequantize(const SpratWeight& weight, const void* from, const SpratSlab& slab,
                          const SpratContext& context) {
     enter_device(context.device);
-    one_thread_each(weight.n * ceil_div(weight.k, kRowInputs))(
-        context.stream, dequantize_weight, weight, static_cast<const uint8_t*>(from),
-        FloatMatrix{to, element});
+    one_thread_each(slab.channels * ceil_div(slab.inputs, kRowInputs))(
+        context.stream, dequantize_slab, weight, static_cast<const uint8_t*>(from), slab);
   }
 
   static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
@@ -98,7 +107,8 @@ struct Backend {
   }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext&) {
-    require(problem.plan == 0, kNoSuchPlan);
+    require(problem.plan <= 0, kNoSuchPlan);
+    require(!problem.epilogue.gate.is_on, "it has no kernel that applies a gate");
     check_gpu_tokens(problem.m);
     return Workspace(problem).bytes;
   }
@@ -107,10 +117,9 @@ struct Backend {
     enter_device(context.device);
     const Workspace parts(problem);
     auto* room = static_cast<uint8_t*>(workspace);
-    const auto round = parts.x.element == SPRAT_E2M1 ? quantize_kernel<SPRAT_E2M1>(problem)
-                                                     : quantize_kernel<SPRAT_E4M3>(problem);
-    one_thread_each(problem.m * parts.x.blocks * kMxBlock / kPieceInputs)(context.stream, round,
-                                                                          problem, room);
+    const bool aligned = has_aligned_pieces(problem.x, problem.x_stride, problem.weight.k);
+    (aligned ? launch_quantizer<true> : launch_quantizer<false>)(problem, parts.x, room,
+                                                                 context.stream);
     const int channels = parts.weight.rows;
     float* bias = problem.epilogue.bias ? reinterpret_cast<float*>(room + parts.bias) : nullptr;
     if (bias) one_thread_each(channels)(context.stream, widen_bias, problem, bias, channels);

@@ -15,6 +15,8 @@
 
 namespace sprat::cuda::sm100a {
 
+namespace fusion = cutlass::epilogue::fusion;
+
 // The activation is an argument, since each kernel takes a minute to compile.
 template <class Values>
 struct ChosenActivation {
@@ -35,13 +37,15 @@ struct ChosenActivation<cutlass::Array<float, Count>> {
   }
 };
 
-template <int Element, int Output>
+template <int Element, int Block, int Output>
 class CutlassGemm {
   static constexpr bool kIsFp4 = Element == SPRAT_E2M1;
   using Code = std::conditional_t<kIsFp4, cutlass::float_e2m1_t, cutlass::float_e4m3_t>;
   using Mx = std::conditional_t<kIsFp4, cutlass::mx_float4_t<cutlass::float_e2m1_t>,
                                 cutlass::mx_float8_t<cutlass::float_e4m3_t>>;
-  using Scale = cutlass::float_ue8m0_t;
+  using Operand =
+      std::conditional_t<Block == kMxBlock, Mx, cutlass::nv_float4_t<cutlass::float_e2m1_t>>;
+  using Scale = typename Operand::ScaleFactorType;
   using Y = std::conditional_t<Output == SPRAT_BF16, cutlass::bfloat16_t, cutlass::half_t>;
   using Rows = cutlass::layout::RowMajor;
   using Architecture = cutlass::arch::Sm100;
@@ -52,16 +56,26 @@ class CutlassGemm {
   using Tile = cute::Shape<cute::_128, cute::_128, cute::Int<8 * kCodesIn16Bytes>>;
   using Cluster = cute::Shape<cute::_1, cute::_1, cute::_1>;
 
+  // activation(channel scale * (token scale * sum) + bias)
+  template <template <class> class Function, class Result, class... Inputs>
+  using Node = fusion::Sm90EVT<
+      fusion::Sm90Compute<Function, Result, float, cutlass::FloatRoundStyle::round_to_nearest>,
+      Inputs...>;
+  using OfTokens = fusion::Sm90ColBroadcast<0, Tile, float, float,
+                                            cute::Stride<cute::_1, cute::_0, cute::_0>, 1>;
+  using OfChannels = fusion::Sm90RowBroadcast<0, Tile, float>;
+  using Scaled = Node<cutlass::multiplies, float, OfTokens, fusion::Sm90AccFetch>;
   using Fusion =
-      cutlass::epilogue::fusion::LinCombPerColBiasEltAct<ChosenActivation, Y, float, float>;
+      Node<ChosenActivation, Y,
+           Node<cutlass::homogeneous_multiply_add, float, OfChannels, Scaled, OfChannels>>;
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       Architecture, Cores, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
-      float, void, Rows, MxMatrix::kChannelMultiple, Y, Rows, MxMatrix::kChannelMultiple,
+      float, void, Rows, BlockMatrix::kChannelMultiple, Y, Rows, BlockMatrix::kChannelMultiple,
       cutlass::epilogue::collective::EpilogueScheduleAuto, Fusion>::CollectiveOp;
   using Stages =
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      Architecture, Cores, Mx, Rows, kCodesIn16Bytes, Mx, cutlass::layout::ColumnMajor,
+      Architecture, Cores, Operand, Rows, kCodesIn16Bytes, Operand, cutlass::layout::ColumnMajor,
       kCodesIn16Bytes, float, Tile, Cluster, Stages,
       cutlass::gemm::collective::KernelScheduleAuto>::CollectiveOp;
   using Sizes = cute::Shape<int, int, int, int>;
@@ -72,12 +86,16 @@ class CutlassGemm {
   static typename Adapter::Arguments accepted_arguments(const Product& product) {
     using ScaleTiling = typename Mainloop::Sm1xxBlkScaledConfig;
     const int m = product.x_shape.rows, n = product.weight_shape.rows;
-    const int k = product.x_shape.blocks * kMxBlock;
+    const int k = product.x_shape.inputs;
     const auto rows_of = [](int64_t width) {
       return cute::make_stride(width, cute::_1{}, int64_t{});
     };
-    const auto scales_of = [](const uint8_t* data, const MxMatrix& shape) {
+    const auto scales_of = [](const uint8_t* data, const BlockMatrix& shape) {
       return reinterpret_cast<const Scale*>(data + shape.scales_offset());
+    };
+    const auto row_scales_of = [](const uint8_t* data, const BlockMatrix& shape) {
+      return shape.has_row_scales ? reinterpret_cast<const float*>(data + shape.row_scales_offset())
+                                  : nullptr;
     };
 
     typename Adapter::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm,
@@ -93,8 +111,12 @@ class CutlassGemm {
     auto& output = arguments.epilogue;
     output.ptr_D = static_cast<Y*>(product.y);
     output.dC = output.dD = rows_of(n);
-    output.thread.bias_ptr = product.bias;
-    output.thread.activation = product.activation;
+    // Each vector is followed by what stands for it if it is null.
+    auto& affine = output.thread.op_0;
+    affine.op_0 = {row_scales_of(product.weight, product.weight_shape), 1};
+    affine.op_1.op_0 = {row_scales_of(product.x, product.x_shape), 1};
+    affine.op_2 = {product.bias, 0};
+    output.thread.op_1 = product.activation;
     succeed(Adapter::can_implement(arguments));
     if (Adapter::get_workspace_size(arguments) > 0) succeed(cutlass::Status::kErrorWorkspaceNull);
     return arguments;

@@ -1,29 +1,33 @@
-// An MX matrix as Blackwell's tensor cores read it. Weights are packed so, and x is quantized to
-// it.
+// An MX or NVFP4 matrix as Blackwell's tensor cores read it. Weights are packed so, and x is
+// quantized to it.
 //
-// Rows of codes, with zeros up to a multiple of 128 inputs, are followed by the scales. Those lie
-// in tiles of 128 rows by 4 blocks, which go along K first.
+// Rows of codes, with zeros up to a multiple of 128 inputs, are followed by the blocks' scales.
+// Those lie in tiles of 128 rows by 4 blocks, which go along K first. NVFP4's row scales come last.
 #pragma once
 
-#include "numeric/microscaling.h"
+#include "numeric/elements.h"
 
 namespace sprat::cuda::sm100a {
 
-struct MxMatrix {
-  static constexpr int kTileRows = 128, kTileBlocks = 4;
+struct BlockMatrix {
+  static constexpr int kTileRows = 128, kTileBlocks = 4, kInputMultiple = 128;
   // A row of y must be a multiple of 16 bytes.
   static constexpr int kChannelMultiple = 8;
 
-  int rows, blocks, element;
+  int rows, inputs, block_inputs, blocks, element;
+  bool has_row_scales;
 
-  SPRAT_INLINE MxMatrix(int64_t its_rows, int64_t k, int its_element)
+  SPRAT_INLINE BlockMatrix(int64_t its_rows, int64_t k, const SpratQuant& quant)
       : rows(its_rows),
-        blocks(round_up(ceil_div(k, kMxBlock), kTileBlocks)),
-        element(its_element) {}
-  SPRAT_INLINE explicit MxMatrix(const SpratWeight& weight)
-      : MxMatrix(round_up(weight.n, kChannelMultiple), weight.k, weight.quant.element) {}
+        inputs(round_up(k, kInputMultiple)),
+        block_inputs(quant.group_scale.group_k),
+        blocks(inputs / block_inputs),
+        element(quant.element),
+        has_row_scales(quant.row_scale.element) {}
+  SPRAT_INLINE explicit BlockMatrix(const SpratWeight& weight)
+      : BlockMatrix(round_up(weight.n, kChannelMultiple), weight.k, weight.quant) {}
 
-  SPRAT_INLINE int block_bytes() const { return kMxBlock * bits_of(element) / 8; }
+  SPRAT_INLINE int block_bytes() const { return block_inputs * bits_of(element) / 8; }
   SPRAT_INLINE int64_t code_offset(int64_t row, int block) const {
     return (row * blocks + block) * block_bytes();
   }
@@ -36,8 +40,11 @@ struct MxMatrix {
     return (tile * kTileRows + slot) * kTileBlocks + block % kTileBlocks;
   }
 
-  SPRAT_INLINE int64_t bytes() const {
+  SPRAT_INLINE int64_t row_scales_offset() const {
     return scales_offset() + round_up(int64_t{rows}, kTileRows) * blocks;
+  }
+  SPRAT_INLINE int64_t bytes() const {
+    return row_scales_offset() + int64_t{4} * has_row_scales * rows;
   }
 };
 

@@ -1,9 +1,10 @@
 // The kernels that bring a weight, an input and a bias to the forms that the multiply takes.
 #pragma once
 
-#include "cuda/common/pieces.cuh"
+#include "cuda/common/token_ctas.cuh"
 #include "cuda/sm100a/matrix.h"
 #include "numeric/dequantize.h"
+#include "numeric/nvfp4.h"
 
 namespace sprat::cuda::sm100a {
 
@@ -15,43 +16,49 @@ SPRAT_DEVICE int64_t thread_number() { return int64_t{blockIdx.x} * kThreads + t
 template <bool Pack>
 __global__ void convert_weight(const SpratWeight weight, const SpratStored stored,
                                uint8_t* packed) {
-  const MxMatrix matrix(weight);
+  const BlockMatrix matrix(weight);
   const int64_t row = thread_number() / matrix.blocks;
   const int block = thread_number() % matrix.blocks;
   const auto convert = [&](void* array, int64_t width, int64_t column, uint8_t& packed_byte) {
     convert_value<Pack>(packed_byte, static_cast<uint8_t*>(array), row * width + column,
                         row < weight.n && column < width);
   };
-  if (row >= round_up(matrix.rows, MxMatrix::kTileRows)) return;
+  if (row >= round_up(matrix.rows, BlockMatrix::kTileRows)) return;
   convert(stored.scales, group_count(weight, weight.k), block,
           packed[matrix.scales_offset() + matrix.scale_index(row, block)]);
   for (int byte = 0; byte < matrix.block_bytes() && row < matrix.rows; ++byte) {
     convert(stored.codes, stored_row_bytes(weight), matrix.code_offset(0, block) + byte,
             packed[matrix.code_offset(row, block) + byte]);
   }
+  if (matrix.has_row_scales && block == 0 && row < matrix.rows)
+    convert_channel_scale<Pack>(weight, stored, row, packed + matrix.row_scales_offset());
 }
 
 // The eight inputs of a channel from `input`.
 SPRAT_DEVICE StoredRow row_at(const SpratWeight& weight, const uint8_t* packed, int64_t channel,
                               int input) {
-  const MxMatrix matrix(weight);
+  const BlockMatrix matrix(weight);
   const int bytes = bits_of(matrix.element), first = input / kRowInputs * bytes;
   StoredRow row{};
   for (int byte = 0; byte < bytes; ++byte) {
     row.codes |= uint64_t{packed[matrix.code_offset(channel, 0) + first + byte]} << 8 * byte;
   }
-  row.group_scale =
-      e8m0_to_float(packed[matrix.scales_offset() + matrix.scale_index(channel, input / kMxBlock)]);
+  row.group_scale = load_scale(packed + matrix.scales_offset(), weight.quant.group_scale.element,
+                               matrix.scale_index(channel, input / matrix.block_inputs));
+  if (matrix.has_row_scales)
+    row.channel_scale = load_float(packed + matrix.row_scales_offset(), SPRAT_FP32, channel);
   return row;
 }
 
 // In these two, a thread takes eight inputs.
 
-__global__ void dequantize_weight(const SpratWeight weight, const uint8_t* packed,
-                                  const FloatMatrix to) {
-  const int rows = ceil_div(weight.k, kRowInputs), input = thread_number() % rows * kRowInputs;
-  const int64_t channel = thread_number() / rows;
-  if (channel < weight.n) to.write(weight, row_at(weight, packed, channel, input), channel, input);
+__global__ void dequantize_slab(const SpratWeight weight, const uint8_t* packed,
+                                const SpratSlab slab) {
+  const int rows = ceil_div(slab.inputs, kRowInputs);
+  if (thread_number() / rows >= slab.channels) return;
+  const int input = slab.first_input + thread_number() % rows * kRowInputs;
+  const int64_t channel = slab.first_channel + thread_number() / rows;
+  write_row(slab, weight.quant, row_at(weight, packed, channel, input), channel, input);
 }
 
 __global__ void look_up_ids(const SpratWeight weight, const uint8_t* packed,
@@ -62,19 +69,35 @@ __global__ void look_up_ids(const SpratWeight weight, const uint8_t* packed,
   id.write(row_at(weight, packed, id.channel(), input), input);
 }
 
-// A thread takes a piece. The scales of the rows that pad a tile reach no output, and are left.
-template <int Element, bool Aligned>
+// For NVFP4. A CTA takes a token.
+template <bool Aligned>
 __global__ void __launch_bounds__(kThreads)
-    quantize_input(const SpratProblem problem, uint8_t* to) {
-  constexpr int kBlockPieces = kMxBlock / kPieceInputs, kBits = bits_of(Element);
-  const MxMatrix matrix(problem.m, problem.weight.k, Element);
+    scale_tokens(const SpratProblem problem, float* scales) {
+  const uint16_t* x = static_cast<const uint16_t*>(problem.x) + blockIdx.x * problem.x_stride;
+  const uint32_t largest = largest_in_token<Aligned>(x, problem.weight.k, problem.element);
+  if (threadIdx.x == 0) scales[blockIdx.x] = nvfp4_token_scale(largest, problem.fixed_scale).scale;
+}
+
+// A thread takes a piece. The scales of the rows that pad a tile reach no output, and are left.
+template <int Element, int Block, bool Aligned>
+__global__ void __launch_bounds__(kThreads)
+    quantize_input(const SpratProblem problem, const BlockMatrix matrix, uint8_t* to) {
+  constexpr int kBlockPieces = Block / kPieceInputs, kBits = bits_of(Element);
   const int pieces = matrix.blocks * kBlockPieces;
   const int64_t token = thread_number() / pieces, k = problem.weight.k;
   const int at = thread_number() % pieces, first = at * kPieceInputs;
   const uint16_t* x = static_cast<const uint16_t*>(problem.x) + token * problem.x_stride;
   const uint4 piece = token < problem.m && first < k ? load_piece<Aligned>(x, first, k) : uint4{};
-  const MxBlock block = block_of_piece(piece, problem.element, Element);
+  const uint32_t largest = largest_in_lanes<kBlockPieces>(piece, problem.element);
   if (token >= problem.m) return;
+  const auto block = [&] {
+    if constexpr (Block == kMxBlock) {
+      return MxBlock(largest, Element);
+    } else {
+      return Nvfp4Block(largest,
+                        TokenScale(load_float(to + matrix.row_scales_offset(), SPRAT_FP32, token)));
+    }
+  }();
 
   using Codes = std::conditional_t<kBits == 4, uint32_t, uint64_t>;
   Codes codes = 0;

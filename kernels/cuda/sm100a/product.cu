@@ -18,8 +18,8 @@ std::string probe_product(int device) {
 }
 
 void multiply(const Product& product, const SpratContext& context) {
-  with_types(product, [&]<int Element, int Output> {
-    CutlassGemm<Element, Output>::multiply(product, context);
+  with_types(product, [&]<int Element, int Block, int Output> {
+    CutlassGemm<Element, Block, Output>::multiply(product, context);
   });
 }
 

@@ -4,12 +4,14 @@
 #include <string>
 
 #include "cuda/sm100a/matrix.h"
+#include "numeric/microscaling.h"
+#include "numeric/nvfp4.h"
 
 namespace sprat::cuda::sm100a {
 
 // y = activation(x W^T + bias), with a column of y for every row of W, padding too.
 struct Product {
-  MxMatrix x_shape, weight_shape;
+  BlockMatrix x_shape, weight_shape;
   const uint8_t *x, *weight;
   const float* bias;  // Or null.
   int activation;
@@ -17,15 +19,23 @@ struct Product {
   int y_element;
 };
 
-// Calls `visit` with the elements of the operands and of y as its template arguments.
+// Calls `visit` with the matrix's element and the inputs of its blocks as template arguments.
+template <class Visit>
+void with_operand_type(const BlockMatrix& matrix, Visit visit) {
+  if (matrix.block_inputs == kNvfp4Block)
+    return visit.template operator()<SPRAT_E2M1, kNvfp4Block>();
+  if (matrix.element == SPRAT_E2M1) return visit.template operator()<SPRAT_E2M1, kMxBlock>();
+  visit.template operator()<SPRAT_E4M3, kMxBlock>();
+}
+
+// The same, and then y's element.
 template <class Visit>
 void with_types(const Product& product, Visit visit) {
-  const auto with_output = [&]<int Element> {
-    if (product.y_element == SPRAT_BF16) return visit.template operator()<Element, SPRAT_BF16>();
-    visit.template operator()<Element, SPRAT_FP16>();
-  };
-  if (product.x_shape.element == SPRAT_E2M1) return with_output.template operator()<SPRAT_E2M1>();
-  with_output.template operator()<SPRAT_E4M3>();
+  with_operand_type(product.x_shape, [&]<int Element, int Block> {
+    if (product.y_element == SPRAT_BF16)
+      return visit.template operator()<Element, Block, SPRAT_BF16>();
+    visit.template operator()<Element, Block, SPRAT_FP16>();
+  });
 }
 
 // Throws if the multiply cannot run on this device; else names its code.

@@ -38,7 +38,7 @@ Plan plan_for(const Gemm& gemm, int forced, const SpratContext& context) {
     void* stream = partition.green_context ? context.stream : nullptr;
     return choose_plan(gemm, machine_facts(partition, stream), forced);
   };
-  return forced ? choose() : recent_plan(gemm, partition, choose);
+  return forced > 0 ? choose() : recent_plan(gemm, partition, choose);
 }
 
 struct Backend : CommonBackend {
@@ -50,14 +50,17 @@ struct Backend : CommonBackend {
   static int tile_rows(const SpratProblem& problem) { return choose_tile_rows(Gemm(problem)); }
 
   static int64_t workspace_bytes(const SpratProblem& problem, const SpratContext& context) {
-    const int64_t input_bytes = input_copy_bytes(problem);
-    return input_bytes + fixup_bytes(plan_for(Gemm(problem), problem.plan, context));
+    check_gpu_tokens(problem.m);
+    const Gemm gemm(problem);
+    const Plan plan = plan_for(gemm, problem.plan, context);
+    return input_copy_bytes(problem, plan.token_tiles(gemm)) + fixup_bytes(plan);
   }
 
   static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {
-    const Gemm gemm = prepare(problem, workspace, context);
-    void* partials = static_cast<uint8_t*>(workspace) + input_copy_bytes(problem);
-    launch_decoder(problem.weight, gemm, plan_for(gemm, problem.plan, context), partials, context);
+    Gemm gemm(problem);
+    const Plan plan = plan_for(gemm, problem.plan, context);
+    void* partials = prepare_input(problem, plan.token_tiles(gemm), workspace, context, gemm);
+    launch_decoder(problem.weight, gemm, plan, partials, context);
   }
 };
 

@@ -13,6 +13,11 @@ struct Costs {
   double half_token = 0.00626;
   double sparse_byte_token = 0.00181;
   double sparse_half_token = 0.00326;
+  double promotion = 0.41;
+  double promoted_decoding = 0.0154;
+  double promoted_token = 0.427;
+  double promoted_strips = 1.66;
+  double scaled_promotion = 1.41;
   double shallow_ring = 1.34;
   double store_token = 0.0135;
   double multicast = 11;

@@ -11,7 +11,8 @@ namespace sprat::cuda::sm90a {
 template <Tile kTile>
 struct DeferredOutput {
   // Only these tiles have the registers to spare.
-  static constexpr bool kExists = kTile.trades_registers() && kTile.input_bytes == 1;
+  static constexpr bool kExists =
+      kTile.trades_registers() && kTile.input_bytes == 1 && !kTile.promotes;
   static constexpr int kKTiles = 4;  // Of the next tile, over which the stores are spread.
   static constexpr int kPairs = kTile.tokens / 4;
 

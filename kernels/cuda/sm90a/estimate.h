@@ -20,6 +20,7 @@ struct Machine {
 // Instructions that decode eight inputs' weights, roughly.
 inline double decoding_work(const Gemm& gemm) {
   const int bits = bits_of(gemm.element);
+  if (is_fp8(gemm.input_element)) return bits == 4 ? 7 : 0;
   if (gemm.layout.groups && !is_integer(gemm.element)) return 14;
   const bool one_step = gemm.input_element == SPRAT_BF16 && !gemm.zero_point;
   const double dense = gemm.layout.groups ? (one_step ? 9 : 13) : bits == 4 ? 3 : bits < 8 ? 13 : 0;
@@ -36,8 +37,15 @@ inline double k_tile_time(const Tile& tile, const Gemm& gemm, const Costs& costs
     return costs.small_tile + costs.small_input_byte * tile.tokens * tile.input_bytes +
            costs.small_decoding * decoding_work(gemm);
   }
+  const double multiplying = token[gemm.sparse][tile.input_bytes - 1] * tile.tokens;
+  if (tile.promotes) {
+    const bool loads_scales = tile.has_input_scales && !tile.is_swapped();
+    return costs.promotion + costs.promoted_decoding * decoding_work(gemm) +
+           multiplying * (tile.strips() == 1 ? costs.promoted_token : costs.promoted_strips) *
+               (loads_scales ? costs.scaled_promotion : 1);
+  }
   return overlapped(costs.input_byte * tile.input_bytes + costs.decoding * decoding_work(gemm),
-                    token[gemm.sparse][tile.input_bytes - 1] * tile.tokens);
+                    multiplying);
 }
 
 inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machine,

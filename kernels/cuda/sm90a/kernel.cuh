@@ -9,13 +9,14 @@
 namespace sprat::cuda::sm90a {
 
 template <class Decoder, int Number>
-constexpr Tile kTileOf = kTiles[Number].with({Decoder::kWords}, Decoder::Atom::kInputBytes);
+constexpr Tile kTileOf =
+    kTiles[Number].with(ChunkShape{Decoder::kWords}, Decoder::Atom::kInput, Decoder::kInputScales);
 
 template <class Decoder, Tile kTile, int Span>
 SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   Mainloop<Decoder, kTile, Span> mainloop(arguments, warp, lane);
   const StreamKFixup<Decoder, kTile> fixup(arguments, warp, lane);
-  const StagedTokenScales<kTile> token_scales(arguments, warp, lane);
+  const StagedTokenScales<Decoder, kTile> token_scales(arguments, warp, lane);
   Schedule schedule(arguments);
   DeferredOutput<kTile> output;
   if (arguments.gemm.is_grouped()) {
@@ -43,16 +44,24 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
                  accumulators, output);
     token_scales.wait();
 
+    const SwappedWriter swapped(arguments.gemm, place.rows, first_channel, warp, lane);
     if (arguments.plan.split_k > 1) {
-      return SplitKReduction<Decoder, kTile>(arguments, warp, lane)
-          .finish(accumulators, writers, tokens);
+      const SplitKReduction<Decoder, kTile> reduction(arguments, warp, lane);
+      if constexpr (kTile.is_swapped()) {
+        return reduction.finish(accumulators,
+                                [&](int lot, const float* sums) { swapped.write(lot, sums); });
+      } else {
+        return reduction.finish(accumulators, writers, tokens);
+      }
     }
     if (segment.k_tiles.end < arguments.gemm.layout.k_tiles) {
       fixup.give(accumulators);
       continue;
     }
     fixup.take(segment.k_tiles.begin, accumulators);
-    if (output.kExists && arguments.gemm.is_plain) {
+    if constexpr (kTile.is_swapped()) {
+      swapped.write_all(accumulators[0]);
+    } else if (output.kExists && arguments.gemm.is_plain) {
       if constexpr (output.kExists) {
         writers[0].template finish<true>(tokens, accumulators[0], token_scales.from(0),
                                          output.pairs);
@@ -71,7 +80,8 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 
 // By number, because nvcc cannot launch a kernel that has a struct for a template argument.
 template <class Decoder, int TileNumber, int Span>
-__global__ void __launch_bounds__(kTiles[TileNumber].threads(), kTiles[TileNumber].most_resident)
+__global__ void __launch_bounds__((kTileOf<Decoder, TileNumber>.threads()),
+                                  kTiles[TileNumber].most_resident)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Tile kTile = kTileOf<Decoder, TileNumber>;
   // The shuffle tells the compiler that the value is the same across the warp.
@@ -125,10 +135,12 @@ void launch_tile(const Arguments& arguments, const SpratContext& context) {
     if (plan.tile != TileNumber)
       return launch_tile<Decoder, Span, TileNumber + 1>(arguments, context);
   }
-  constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
-  allow_shared_bytes<kKernel>(kMostSharedBytes);
-  Launch{plan.ctas(), kTiles[TileNumber].threads(), arguments.shared.bytes,
-         /*pdl=*/true, plan.cluster_size()}(context.stream, kKernel, arguments);
+  if constexpr (kTileOf<Decoder, TileNumber>.exists()) {
+    constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
+    allow_shared_bytes<kKernel>(kMostSharedBytes);
+    Launch{plan.ctas(), kTileOf<Decoder, TileNumber>.threads(), arguments.shared.bytes,
+           /*pdl=*/true, plan.cluster_size()}(context.stream, kKernel, arguments);
+  }
 }
 
 template <class Decoder>
@@ -142,11 +154,11 @@ void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratCont
       plan.box_rows(gemm),
       SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.split_k),
       static_cast<uint8_t*>(workspace)};
-  if constexpr (Decoder::kScaleBytes > 0 && !Decoder::kRecordsAreChunks) {
-    if (gemm.groups_per_k_tile() > 1)
-      return launch_tile<Decoder, kSmallestGroup>(arguments, context);
+  if constexpr (Decoder::kScaleBytes > 0 && Decoder::kLeastGroup < Decoder::kUsualGroup) {
+    if (gemm.groups_per_k_tile() > kTileK / Decoder::kUsualGroup)
+      return launch_tile<Decoder, Decoder::kLeastGroup>(arguments, context);
   }
-  launch_tile<Decoder, Decoder::kRecordsAreChunks ? kChunkInputs : kTileK>(arguments, context);
+  launch_tile<Decoder, Decoder::kUsualGroup>(arguments, context);
 }
 
 }  // namespace sprat::cuda::sm90a

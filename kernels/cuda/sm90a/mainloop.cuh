@@ -3,13 +3,10 @@
 
 #include "cuda/decoders/decoder.cuh"
 #include "cuda/sm90a/deferred_output.cuh"
-#include "cuda/sm90a/operands.cuh"
 #include "cuda/sm90a/promotion.cuh"
+#include "cuda/sm90a/swapped.cuh"
 
 namespace sprat::cuda::sm90a {
-
-template <class Decoder, Tile kTile>
-using Accumulators = typename Decoder::Atom::Accumulator[kTile.strips()][kTile.tokens / 2];
 
 template <Tile kTile>
 SPRAT_DEVICE auto* accumulators_of_fragment(auto& accumulators, int index) {
@@ -28,23 +25,23 @@ class Mainloop {
 
  public:
   SPRAT_DEVICE Mainloop(const Arguments& arguments, int warp, int lane)
-      : ring_(arguments, kept_address<kTile.is_small()>(arguments.shared.barriers)),
-        first_stage_(arguments, warp, lane),
-        warpgroup_(warp / 4) {}
+      : stages_(arguments, warp, lane), warp_(warp), lane_(lane) {}
 
   // Adds to `accumulators`, and stores the last tile's output if that is waiting.
   SPRAT_DEVICE void run(int k_tiles, int tokens, TileAccumulators& accumulators,
                         DeferredOutput<kTile>& output) {
-    const int done = run_while_storing(k_tiles, accumulators, output);
-    k_tiles -= done;
-    if constexpr (is_fp8(Atom::kInput)) {
-      run_with_promotion(k_tiles, accumulators, done);
+    if constexpr (kTile.is_swapped()) {
+      tokens = __shfl_sync(~0u, tokens, 0);
+      k_tiles = run_swapped<true>(stages_, k_tiles, tokens, warp_, lane_, accumulators);
+      if (k_tiles > 0) run_swapped<false>(stages_, k_tiles, tokens, warp_, lane_, accumulators);
+    } else if constexpr (kTile.promotes) {
+      run_with_promotion<Span>(stages_, k_tiles, accumulators);
     } else if constexpr (kTile.is_small()) {
       run_by_warp(k_tiles, accumulators);
     } else if constexpr (kTile.is_elastic()) {
       run_narrowest(k_tiles, __shfl_sync(~0u, tokens, 0), accumulators);
     } else {
-      run_by_warpgroup(k_tiles, accumulators);
+      run_by_warpgroup(k_tiles - run_while_storing(k_tiles, accumulators, output), accumulators);
     }
   }
 
@@ -69,29 +66,6 @@ class Mainloop {
       output = {};  // Frees its registers.
     }
     return done;
-  }
-
-  // The warpgroups promote at different times, so that the tensor cores always have work.
-  SPRAT_DEVICE void run_with_promotion(int k_tiles, TileAccumulators& accumulators, int done) {
-    // Where memory is the limit, promotion is free. Else each costs over half a K tile. A sparse
-    // K tile has half as many terms.
-    constexpr int kPromotionKTiles = (kTile.warpgroups == 1 ? 2 : 8) << Atom::kSparse;
-    Promotion<kTile.tokens / 2> promotions[kStrips];
-    int range = max(kPromotionKTiles - kPromotionKTiles / 2 * warpgroup_ - done, 1);
-    const bool promotes_any = k_tiles > range;
-#pragma unroll 1
-    while (true) {
-      run_by_warpgroup(min(range, k_tiles), accumulators);
-      k_tiles -= range, range = kPromotionKTiles;
-      if (k_tiles <= 0) break;
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        promotions[strip].take_from(accumulators[strip]);
-    }
-    if (!promotes_any) return;  // The branch also keeps the accumulators in their registers.
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) promotions[strip].return_to(accumulators[strip]);
-    pin_accumulators(accumulators);
   }
 
   // The accumulators are still zeros.
@@ -122,21 +96,22 @@ class Mainloop {
     pin_accumulators(accumulators);
 #pragma unroll Unrolled
     do {
-      Stage operands = first_stage_;
+      Stage operands = stages_.first_stage;
       Decoder decoders[kStrips];
       typename Decoder::LaneWords words[kStrips];
 #pragma unroll
       for (int first = 0; first < kTileK; first += kBatch * kStep) {
         const bool new_stage = first % kTile.stage_inputs() == 0;
         if (new_stage) {
-          previous_stage = stage, stage = ring_.stage();
-          operands = next_stage();
+          previous_stage = stage, stage = stages_.ring.stage();
+          operands = stages_.next_stage();
         }
         typename Atom::Operand weights[kBatch * kStrips];
 #pragma unroll
         for (int index = 0; index < kBatch * kStrips; ++index) {
           const int input = first + index / kStrips * kStep, strip = index % kStrips;
-          if (input % kChunkInputs == 0) operands.load_words(words[strip], input, strip);
+          if (input % kChunkInputs == 0)
+            operands.template load_words<Decoder>(words[strip], input, strip);
           if (input % Span == 0) operands.load_group(decoders[strip], input, strip);
           decode(decoders[strip], words[strip], input % kChunkInputs / kStep, weights[index]);
           pin(weights[index]);
@@ -153,13 +128,13 @@ class Mainloop {
         // Only now has the last batch of the previous stage stopped reading x.
         // The fence is outside the condition: under a branch, it makes ptxas serialize the wgmmas.
         if (new_stage) fence_async_proxy();
-        if (new_stage && previous_stage >= 0) ring_.emptied(previous_stage).arrive();
-        if ((first + kBatch * kStep) % kTile.stage_inputs() == 0) ring_.advance();
+        if (new_stage && previous_stage >= 0) stages_.ring.emptied(previous_stage).arrive();
+        if ((first + kBatch * kStep) % kTile.stage_inputs() == 0) stages_.ring.advance();
         during_each_batch();
       }
     } while (--k_tiles > 0);
     wait_for_multiplies<0>();
-    release(stage);
+    stages_.release(stage);
     pin_accumulators(accumulators);
   }
 
@@ -171,8 +146,8 @@ class Mainloop {
     constexpr int kLoad = 4 / Atom::kXRegisters * kStep;  // The inputs of one ldmatrix.
 #pragma unroll 1
     for (; k_tiles > 0; --k_tiles) {
-      const Stage operands = first_stage_.of_stage(ring_.stage());
-      ring_.wait_until_filled();
+      const Stage operands = stages_.first_stage.of_stage(stages_.ring.stage());
+      stages_.ring.wait_until_filled();
       FewTokenDecoder decoders[kTileK / Span][kStrips];
       typename Decoder::LaneWords words[kTileK / kChunkInputs][kStrips];
       uint32_t x[kTileK / kLoad][kTokenFragments][4];
@@ -182,7 +157,7 @@ class Mainloop {
         for (int strip = 0; strip < kStrips; ++strip) {
           if (input % Span == 0) operands.load_group(decoders[input / Span][strip], input, strip);
           if (input % kChunkInputs == 0) {
-            operands.load_words(words[input / kChunkInputs][strip], input, strip);
+            operands.template load_words<Decoder>(words[input / kChunkInputs][strip], input, strip);
           }
         }
 #pragma unroll
@@ -199,7 +174,7 @@ class Mainloop {
         for (int index = 0; index < Span / kStep * kStrips; ++index) {
           const int input = first + index / kStrips * kStep, strip = index % kStrips;
           // The fence waits for the loads, so it comes once they have had time to land.
-          if (input == kTileK / 2 && strip == 0) release(ring_.stage());
+          if (input == kTileK / 2 && strip == 0) stages_.release(stages_.ring.stage());
           typename Atom::Operand weights;
           decode(group[strip], words[input / kChunkInputs][strip], input % kChunkInputs / kStep,
                  weights);
@@ -212,20 +187,14 @@ class Mainloop {
         }
         if constexpr (FewTokenDecoder::kScalesAccumulators) {
 #pragma unroll
-          for (int strip = 0; strip < kStrips; ++strip) {
-            group[strip].add_scaled(totals[strip], unscaled[strip]);
+          for (int index = 0; index < kStrips * kTokenFragments; ++index) {
+            promote(group[index / kTokenFragments], accumulators_of_fragment<kTile>(totals, index),
+                    accumulators_of_fragment<kTile>(unscaled, index));
           }
         }
       }
-      ring_.advance();
+      stages_.ring.advance();
     }
-  }
-
-  SPRAT_DEVICE Stage next_stage() const {
-    // The shuffle lets the compiler keep wgmma's descriptors in uniform registers.
-    const Stage operands = first_stage_.of_stage(__shfl_sync(~0u, ring_.stage(), 0));
-    ring_.wait_until_filled();
-    return operands;
   }
 
   SPRAT_DEVICE static void pin_accumulators(auto& accumulators) {
@@ -233,15 +202,8 @@ class Mainloop {
     for (auto& of_strip : accumulators) pin(of_strip);
   }
 
-  // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.
-  SPRAT_DEVICE void release(int stage) const {
-    fence_async_proxy();
-    ring_.emptied(stage).arrive();
-  }
-
-  Ring ring_;
-  const Stage first_stage_;
-  const int warpgroup_;
+  StageReader<Decoder, kTile> stages_;
+  const int warp_, lane_;
 };
 
 }  // namespace sprat::cuda::sm90a

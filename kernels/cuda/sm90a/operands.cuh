@@ -28,37 +28,60 @@ class Operands {
     scales_ = kept(arguments.shared.records + ScaleBytes * (channel + lane_channel(lane)));
     zeros_ = kept(arguments.shared.records + Record::kZerosOffset + channel + lane_channel(lane));
     x_row_ = kept(lane % 8 * kBoxRowBytes + (lane / 8 ^ lane % 8) * 16);
+    input_scales_ = kept_address<false>(arguments.shared.input_scales + 4 * lane_token(lane));
     if (kTile.is_small()) lane_ = __shfl_sync(~0u, lane, lane);
   }
 
   SPRAT_DEVICE Operands of_stage(int stage) const {
     Operands moved = *this;
     moved.stage_ = stage * kTile.stage_bytes();
+    moved.input_scales_ += stage * kTile.input_scale_bytes();
     moved.records_ = stage * arguments_->shared.stage_record_bytes;
     return moved;
   }
 
-  template <int Words>
-  SPRAT_DEVICE void load_words(uint32_t (&to)[Words], int input, int strip) const {
+  template <class Decoder>
+  SPRAT_DEVICE void load_words(typename Decoder::LaneWords& to, int input, int strip) const {
     const int chunk = input % kTile.stage_inputs() / kChunkInputs;
     const int offset =
         stage_ + codes_ + chunk * kTile.chunk.bytes() + strip * kTile.chunk.strip_bytes();
-    load_lane_words(to, shared_pointer(offset), lane_);
+    load_lane_words<Decoder>(to, shared_pointer(offset), lane_);
   }
 
   template <class Decoder>
   SPRAT_DEVICE void load_group(Decoder& decoder, int input, int strip) const {
     const Gemm& gemm = arguments_->gemm;
-    const int record = records_ + (Decoder::kRecordsAreChunks
-                                       ? input / kChunkInputs * ScaleBytes * kPanelChannels
+    const int record = records_ + (Decoder::kLeastGroup == Decoder::kUsualGroup
+                                       ? input / Decoder::kLeastGroup * ScaleBytes * kPanelChannels
                                        : (input >> gemm.group_shift) * gemm.layout.record_bytes);
     decoder.load_group(gemm, shared_pointer(record + scales_ + strip * ScaleBytes * kStripChannels),
                        shared_pointer(record + zeros_ + strip * kStripChannels));
   }
 
-  // All the tile's tokens at one step, for wgmma.
-  SPRAT_DEVICE uint64_t x_descriptor(int input) const {
-    return swizzled_rows(shared_address(shared_memory) + stage_, box_of(input) + byte_of(input));
+  // Of this lane's two tokens in a fragment.
+  SPRAT_DEVICE float2 input_scales(int first_token) const {
+    if constexpr (!kTile.has_input_scales) return {};
+    return *reinterpret_cast<const float2*>(shared_pointer(input_scales_ + 4 * first_token));
+  }
+
+  // The tile's tokens at one step, for wgmma.
+  SPRAT_DEVICE uint64_t x_descriptor(int input, int first_token = 0) const {
+    return swizzled_rows(shared_address(shared_memory) + stage_,
+                         box_of(input) + first_token * kBoxRowBytes + byte_of(input));
+  }
+
+  // For a swapped tile: the whole panel at one step, its scales, and those of the tokens.
+  SPRAT_DEVICE uint64_t weights_descriptor(int input) const {
+    return plain_matrices(shared_address(shared_memory) + stage_,
+                          kTile.boxes() * kTile.box_bytes() +
+                              input / kChunkInputs * kTile.chunk.bytes() +
+                              input % kChunkInputs * 8);
+  }
+  SPRAT_DEVICE const float* panel_scales() const {
+    return reinterpret_cast<const float*>(shared_memory + arguments_->shared.records + records_);
+  }
+  SPRAT_DEVICE const float* token_scales() const {
+    return reinterpret_cast<const float*>(shared_pointer(input_scales_)) - lane_token(lane_);
   }
 
   // 64 bytes of eight tokens, for mma.sync. The swizzle is an exclusive or.
@@ -76,8 +99,36 @@ class Operands {
   const Arguments* arguments_;
   int lane_;
   // Byte offsets: of this lane's parts, and of the stage and its records.
-  int codes_, scales_, zeros_, x_row_;
+  int codes_, scales_, zeros_, x_row_, input_scales_;
   int stage_ = 0, records_ = 0;
 };
+
+// A consumer thread's way round the ring.
+template <class Decoder, Tile kTile>
+struct StageReader {
+  using Stage = Operands<kTile, Decoder::kScaleBytes>;
+  Ring ring;
+  const Stage first_stage;
+
+  SPRAT_DEVICE StageReader(const Arguments& arguments, int warp, int lane)
+      : ring(arguments, kept_address<kTile.is_small()>(arguments.shared.barriers)),
+        first_stage(arguments, warp, lane) {}
+
+  SPRAT_DEVICE Stage next_stage() const {
+    // The shuffle lets the compiler keep wgmma's descriptors in uniform registers.
+    const Stage operands = first_stage.of_stage(__shfl_sync(~0u, ring.stage(), 0));
+    ring.wait_until_filled();
+    return operands;
+  }
+
+  // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.
+  SPRAT_DEVICE void release(int stage) const {
+    fence_async_proxy();
+    ring.emptied(stage).arrive();
+  }
+};
+
+template <class Decoder, Tile kTile>
+using Accumulators = typename Decoder::Atom::Accumulator[kTile.strips()][kTile.tokens / 2];
 
 }  // namespace sprat::cuda::sm90a

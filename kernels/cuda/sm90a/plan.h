@@ -7,6 +7,11 @@
 
 namespace sprat::cuda::sm90a {
 
+// Small tiles add in another order, and may scale a group's sum in place of its weights.
+inline bool is_allowed(const Tile& tile, const Gemm& gemm) {
+  return tile.exists() && !(gemm.is_batch_invariant && tile.is_small() && !tile.promotes);
+}
+
 // Calls `visit` with every plan for this tile that is worth estimating, less its stage count.
 template <class Visit>
 void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit visit) {
@@ -17,7 +22,8 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
       tile.warpgroups > 1 && gemm.layout.panels % 2 == 0 && machine.usable_by_cluster_size[2];
   for (int resident = tile.least_resident; resident <= tile.most_resident; ++resident) {
     for (int split_k = 2; split_k <= at_most(k_tiles, kMostSplitK); ++split_k) {
-      if (tiles * split_k > multiprocessors * std::max(resident, 2)) break;
+      if (gemm.is_batch_invariant || tiles * split_k > multiprocessors * std::max(resident, 2))
+        break;
       if (machine.usable_by_cluster_size[split_k])
         visit(Plan{number, split_k, 1, resident, int(tiles)});
     }
@@ -29,7 +35,7 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
   }
 
   // Stream-K needs to know the tiles, and would make a row's bits depend on its place.
-  if (gemm.is_grouped()) return;
+  if (gemm.is_grouped() || gemm.is_batch_invariant) return;
   // Shallower rings beat stream-K, if they have room for all the tiles at once.
   if (tiles > multiprocessors * tile.least_resident &&
       tiles <= multiprocessors * tile.most_resident)
@@ -51,8 +57,8 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
 inline std::vector<Plan> candidates(const Gemm& gemm, const Machine& machine) {
   std::vector<Plan> plans;
   const int rows = gemm.is_grouped() ? gemm.routing.tile_rows : gemm.m;
-  require(gemm.routing.tile_rows <= std::end(kTiles)[-1].tokens, kNoSuchPlan);
   for (int number = 0; number < int(std::size(kTiles)); ++number) {
+    if (!is_allowed(tile_for(number, gemm), gemm)) continue;
     // The smallest tiles are for a whole batch that small, not for slices of a larger one.
     if ((kTiles[number].is_small() || gemm.is_grouped()) && kTiles[number].tokens < rows) continue;
     for_each_plan(number, gemm, machine, [&](Plan plan) {
@@ -61,6 +67,7 @@ inline std::vector<Plan> candidates(const Gemm& gemm, const Machine& machine) {
     });
     if (kTiles[number].tokens >= rows) break;
   }
+  require(!plans.empty(), kNoSuchPlan);
   return plans;
 }
 
@@ -80,7 +87,8 @@ inline int likely_elastic_width(const LikelyRouting& likely) {
 inline int choose_tile_rows(const Gemm& gemm) {
   const LikelyRouting likely = gemm.likely_routing();
   return likely.best_tile_rows(kTiles, [&](const Tile& plain) {
-    Tile tile = plain.with(gemm.layout.chunk, gemm.input_bytes());
+    Tile tile = tile_for(plain, gemm);
+    if (!is_allowed(tile, gemm)) return double{INFINITY};
     if (tile.is_elastic()) tile.tokens = likely_elastic_width(likely);
     return gemm.layout.k_tiles * k_tile_time(tile, gemm, {}) + Costs{}.store_token * plain.tokens;
   });

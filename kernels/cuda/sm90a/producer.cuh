@@ -55,7 +55,7 @@ class Producer {
 
  private:
   SPRAT_DEVICE void aim_at(Segment segment) {
-    const auto [panel, rows] = Schedule::place_of(arguments_, segment);
+    const auto [panel, token_tile, rows] = Schedule::place_of(arguments_, segment);
     const uint8_t* packed = gemm_.packed_of(rows.expert);
     first_token_ = rows.begin;
     if (kTile.is_elastic())
@@ -65,11 +65,12 @@ class Producer {
     codes_ = packed + gemm_.layout.k_tile_offset(panel, 0);
     records_ = packed + gemm_.layout.record_offset(panel, 0);
     channel_scales_ = gemm_.channel_scales_of(rows.expert) + panel * kPanelChannels;
+    input_scales_ = gemm_.input_scales + gemm_.input_scale_index(token_tile, 0, kTile.tokens);
     k_tiles_ = segment.k_tiles;
   }
 
   SPRAT_DEVICE void prefetch_channel_scales() const {
-    if (gemm_.layout.channel_scale_bytes)
+    if (!kTile.has_input_scales && gemm_.layout.channel_scale_bytes)
       prefetch_to_l2(channel_scales_, kPanelChannels * sizeof(float));
   }
 
@@ -101,12 +102,17 @@ class Producer {
     const int record_bytes = HasRecords ? shared.stage_record_bytes : 0;
     const int rows = kTile.is_elastic() ? copied_rows_ : arguments_.box_rows;
     filled.arrive_expecting(rows * kTile.boxes() * kBoxRowBytes + kTile.code_bytes() +
-                            record_bytes);
+                            record_bytes + kTile.input_scale_bytes());
     copy_bytes(stage + kTile.boxes() * kTile.box_bytes(), codes_ + codes_offset(input),
                kTile.code_bytes(), filled, policy);
     if constexpr (HasRecords) {
       copy_bytes(ring_.base() + shared.records + ring_.stage() * record_bytes,
                  records_ + records_offset(input / kTileK), record_bytes, filled, policy);
+    }
+    if constexpr (kTile.has_input_scales) {
+      copy_bytes(ring_.base() + shared.input_scales + ring_.stage() * kTile.input_scale_bytes(),
+                 input_scales_ + uint64_t{input / kTileK} * kTile.tokens, kTile.input_scale_bytes(),
+                 filled, l2_policy(false));
     }
     if (!copies_x) return;
     int row = 0;
@@ -126,7 +132,7 @@ class Producer {
   Ring ring_;
   Schedule schedule_;
   Range k_tiles_;
-  const float* channel_scales_;
+  const float *channel_scales_, *input_scales_;
   const uint8_t *codes_, *records_;
   int first_token_, copied_rows_;
   bool first_lap_ = true;

@@ -1,37 +1,105 @@
-// FP8 wgmma keeps only some 14 bits of a sum, so a long one loses its small terms. A second set of
-// fp32 accumulators would not fit the largest tiles' registers. Instead the top 16 bits of each sum
-// are promoted now and then, and the exact remainder stays behind, too small to do harm.
+// The loop for FP8, whose wgmma keeps only some 14 bits of a sum. Each group's sums start afresh,
+// and are then promoted: scaled, and added to the totals.
 #pragma once
 
-#include "cuda/common/ptx.cuh"
+#include "cuda/decoders/decoder.cuh"
+#include "cuda/sm90a/operands.cuh"
 
 namespace sprat::cuda::sm90a {
 
-template <int Count>
-class Promotion {
- public:
-  SPRAT_DEVICE void take_from(float (&accumulators)[Count]) {
+// Registers cannot hold all of a large tile's sums beside its totals. So it goes in two parts, its
+// strips or the halves of its tokens. One warpgroup promotes while the other multiplies.
+template <int Span, class Decoder, Tile kTile>
+SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_tiles,
+                                     Accumulators<Decoder, kTile>& totals) {
+  using Atom = typename Decoder::Atom;
+  // A sparse K tile has half as many terms, so two are taken at once.
+  constexpr int kKTiles = Atom::kSparse ? 2 : 1;
+  constexpr int kStrips = kTile.strips(), kStep = Atom::kInputs, kSteps = kKTiles * Span / kStep;
+  constexpr int kPartTokens = kTile.tokens == 256 ? 128 : kTile.tokens;
+  constexpr int kStripParts = kTile.tokens / kPartTokens, kParts = kStrips * kStripParts;
+  constexpr int kSumSets = kPartTokens <= 48 ? kParts : 1;
+  static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
+
+  int unreleased = -1;  // The inputs' scales are read from a stage until its sums are promoted.
+#pragma unroll 1
+  do {
+    const int stage = stages.ring.stage();
+    const auto operands = stages.next_stage();
+    stages.ring.advance();
+    // In place of a missing second K tile, the first is multiplied again by zeros.
+    const bool has_second = kKTiles == 2 && k_tiles > 1;
+    const int second_stage = has_second ? stages.ring.stage() : stage;
+    if (has_second) stages.ring.wait_until_filled(), stages.ring.advance();
+    const auto second =
+        stages.first_stage.of_stage(kKTiles == 2 ? __shfl_sync(~0u, second_stage, 0) : 0);
+    typename Decoder::LaneWords words[kStrips][2 * kKTiles];
 #pragma unroll
-    for (int at = 0; at < Count / 2; ++at) {
-      float* pair = accumulators + 2 * at;
-      add(pair, tops_[at], 1);
-      tops_[at] = __byte_perm(__float_as_uint(pair[0]), __float_as_uint(pair[1]), 0x7632);
-      add(pair, tops_[at], -1);
+    for (int index = 0; index < 2 * kStrips; ++index) {
+      const int strip = index / 2, chunk = index % 2;
+      operands.template load_words<Decoder>(words[strip][chunk], chunk * kChunkInputs, strip);
+      if constexpr (kKTiles == 2) {
+        second.template load_words<Decoder>(words[strip][2 + chunk], chunk * kChunkInputs, strip);
+#pragma unroll
+        for (int word = 0; word < 4; ++word) words[strip][2 + chunk][word] &= -uint32_t{has_second};
+      }
     }
-  }
-
-  SPRAT_DEVICE void return_to(float (&accumulators)[Count]) const {
+    Decoder decoders[kStrips];
+    float sums[kSumSets][kPartTokens / 2];
+    const auto promote_part = [&](int part) {
+      const int strip = part / kStripParts;
+      pin(sums[part % kSumSets]);
 #pragma unroll
-    for (int at = 0; at < Count / 2; ++at) add(accumulators + 2 * at, tops_[at], 1);
-  }
-
- private:
-  SPRAT_DEVICE static void add(float* pair, uint32_t tops, float sign) {
-    pair[0] += sign * __uint_as_float(tops << 16);
-    pair[1] += sign * __uint_as_float(tops & 0xffff0000);
-  }
-
-  uint32_t tops_[Count / 2] = {};
-};
+      for (int at = 0; at < kPartTokens / 2; at += 4) {
+        const int token = part % kStripParts * kPartTokens + 2 * at;
+        promote(decoders[strip], totals[strip] + token / 2, sums[part % kSumSets] + at,
+                operands.input_scales(token));
+      }
+      if (part + kSumSets < kParts) pin(totals[strip]);
+    };
+#pragma unroll
+    for (int first = 0; first < kTileK; first += Span) {
+      typename Atom::Operand weights[kStrips][kSteps];
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const int strip = part / kStripParts;
+        if (part % kStripParts == 0) {
+          operands.load_group(decoders[strip], first, strip);
+#pragma unroll
+          for (int step = 0; step < kSteps; ++step) {
+            const int input = first + step * kStep;
+            decode(decoders[strip], words[strip][input / kChunkInputs],
+                   input % kChunkInputs / kStep, weights[strip][step]);
+            pin(weights[strip][step]);
+          }
+        }
+        if (part >= kSumSets) wait_for_multiplies<0>(), promote_part(0);
+        begin_multiplies();
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          const int input = first + step * kStep;
+          const int token = part % kStripParts * kPartTokens;
+          const uint64_t x = input < kTileK ? operands.x_descriptor(input, token)
+                                            : second.x_descriptor(input - kTileK, token);
+          multiply_add<Atom>(Width<kPartTokens>{}, sums[part % kSumSets], weights[strip][step], x,
+                             input % kChunkInputs / kStep, step == 0);
+        }
+        commit_multiplies();
+      }
+      const bool is_last = first + Span == kTileK;
+      if (is_last) fence_async_proxy();
+      if (kTile.has_input_scales && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
+      if constexpr (kSumSets == 2) wait_for_multiplies<1>(), promote_part(0);
+      wait_for_multiplies<0>();
+      if (is_last && !kTile.has_input_scales) {
+        stages.ring.emptied(stage).arrive();
+        if (has_second) stages.ring.emptied(second_stage).arrive();
+      }
+      promote_part(kParts - 1);
+    }
+    unreleased = stage;
+  } while ((k_tiles -= kKTiles) > 0);
+  if (kTile.has_input_scales) stages.release(unreleased);
+}
 
 }  // namespace sprat::cuda::sm90a

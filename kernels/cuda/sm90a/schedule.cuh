@@ -12,7 +12,7 @@ struct Segment {
 
 // What a CTA takes of a segment's tile.
 struct Place {
-  int panel;
+  int panel, token_tile;
   SpratRowTile rows;
 };
 
@@ -38,7 +38,7 @@ class Schedule {
   SPRAT_DEVICE static Place place_of(const Arguments& arguments, Segment segment) {
     const TileIndex tile = grid(arguments)[segment.tile];
     const int multicast = arguments.plan.multicast;
-    return {tile.channels * multicast + int(blockIdx.x & (multicast - 1)),
+    return {tile.channels * multicast + int(blockIdx.x & (multicast - 1)), tile.tokens,
             arguments.gemm.row_tile(tile.tokens, arguments.tokens_taken)};
   }
 

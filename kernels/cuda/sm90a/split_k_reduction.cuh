@@ -29,6 +29,18 @@ class SplitKReduction {
 
   SPRAT_DEVICE void finish(const Accumulators<Decoder, kTile>& accumulators,
                            const Writer (&writers)[2], Range tokens) const {
+    finish(accumulators, [&](unsigned index, const auto& sums) {
+      const int token = index % kStripLots * kLotFragments * kFragmentTokens;
+      // Copies, since a choice between addresses would put both in local memory.
+      const bool is_first = kTile.strips() == 1 || index < kStripLots;
+      const Writer writer = is_first ? Writer(writers[0]) : Writer(writers[1]);
+      writer.write({tokens.begin + token, tokens.end}, sums,
+                   StagedTokenScales<Decoder, kTile>(arguments_, warp_, lane_).from(token));
+    });
+  }
+
+  // `write` gets the number of one of the warp's lots, and its sums.
+  SPRAT_DEVICE void finish(const Accumulators<Decoder, kTile>& accumulators, auto write) const {
     if (warp_ == 0 && lane_ == 0) {
       filled().arrive_expecting(owned_before(kTile.lots()) * (split_k_ - 1) * kTile.lot_bytes());
     }
@@ -41,7 +53,7 @@ class SplitKReduction {
     }
     deal_lots(accumulators);
     filled().wait(0);
-    add_owned_lots(writers, tokens);
+    add_owned_lots(write);
   }
 
  private:
@@ -76,7 +88,7 @@ class SplitKReduction {
     }
   }
 
-  SPRAT_DEVICE void add_owned_lots(const Writer (&writers)[2], Range tokens) const {
+  SPRAT_DEVICE void add_owned_lots(auto write) const {
     const int first_lot = warp_ * kWarpLots;
 #pragma unroll 1
     for (int first_slot = owned_before(first_lot) * split_k_;
@@ -90,13 +102,7 @@ class SplitKReduction {
           accumulate(accumulators + 4 * at, *slot(first_slot + source, at));
         }
       }
-      const unsigned index = first_slot + rank_ - first_lot;
-      const int token = index % kStripLots * kLotFragments * kFragmentTokens;
-      // Copies, since a choice between addresses would put both in local memory.
-      const bool is_first = kTile.strips() == 1 || index < kStripLots;
-      const Writer writer = is_first ? Writer(writers[0]) : Writer(writers[1]);
-      writer.write({tokens.begin + token, tokens.end}, accumulators,
-                   StagedTokenScales<kTile>(arguments_, warp_, lane_).from(token));
+      write(first_slot + rank_ - first_lot, accumulators);
     }
   }
 

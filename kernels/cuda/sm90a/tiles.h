@@ -26,11 +26,19 @@ struct Tile {
   // Of the format.
   ChunkShape chunk = {};
   int input_bytes = 0;
+  // FP8 wgmma keeps only some 14 bits of a sum, so each K tile's are added to a second set.
+  bool promotes = false;
+  bool has_input_scales = false;
 
-  SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int its_input_bytes) const {
-    return {tokens, warpgroups, least_resident, most_resident, batch, its_chunk, its_input_bytes};
+  SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int input, bool input_scales) const {
+    return {tokens,      warpgroups, least_resident,         most_resident,
+            batch,       its_chunk,  is_half(input) ? 2 : 1, is_fp8(input),
+            input_scales};
   }
 
+  // Its tokens are operand A, 128 at a time.
+  SPRAT_INLINE constexpr bool is_swapped() const { return has_input_scales && tokens >= 128; }
+  SPRAT_INLINE constexpr bool exists() const { return !is_swapped() || tokens % 128 == 0; }
   SPRAT_INLINE constexpr bool is_small() const { return tokens <= 16; }
   SPRAT_INLINE constexpr int strips() const { return kPanelChannels / kStripChannels / warpgroups; }
   SPRAT_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
@@ -55,10 +63,11 @@ struct Tile {
     return fragments() / consumer_warps() * kFragmentAccumulatorBytes + 128;
   }
   // Registers move only between whole warpgroups, so a producer that gives its own up is one.
-  SPRAT_INLINE constexpr bool trades_registers() const { return tokens > 128; }
+  SPRAT_INLINE constexpr bool trades_registers() const { return tokens > (promotes ? 96 : 128); }
   SPRAT_INLINE constexpr int threads() const {
     return warpgroups * kWarpgroupThreads + (trades_registers() ? kWarpgroupThreads : 32);
   }
+  SPRAT_INLINE constexpr int input_scale_bytes() const { return has_input_scales * 4 * tokens; }
   // It multiplies only as many tokens as it has, rounded up to one of kElasticWidths.
   SPRAT_INLINE constexpr bool is_elastic() const { return tokens == 256 && input_bytes == 2; }
   // CTAs that split a tile deal its fragments out in lots, and write a lot at a time.
@@ -77,9 +86,10 @@ constexpr Tile kTiles[] = {
     {96, 2, 1, 1, 4}, {128, 2, 1, 1, 4}, {160, 2, 1, 1, 4}, {192, 2, 1, 1, 4}, {256, 2, 1, 1, 4},
 };
 
-inline Tile tile_for(int number, const Gemm& gemm) {
-  return kTiles[number].with(gemm.layout.chunk, gemm.input_bytes());
+inline Tile tile_for(const Tile& plain, const Gemm& gemm) {
+  return plain.with(gemm.layout.chunk, gemm.input_element, gemm.has_input_scales);
 }
+inline Tile tile_for(int number, const Gemm& gemm) { return tile_for(kTiles[number], gemm); }
 
 // A cluster is one CTA, or several that split the K of their only tile, or two that take
 // neighbouring panels and multicast x.
@@ -114,6 +124,10 @@ struct Plan {
     return at_most(even_share, gemm.m);
   }
 
+  TokenTiles token_tiles(const Gemm& gemm) const {
+    return {grid(gemm).token_tiles, tokens_taken(gemm), kTiles[tile].tokens};
+  }
+
   // Experts' tiles differ, and a narrow one must not pay for a whole tile's copy of x.
   int box_rows(const Gemm& gemm) const {
     return gemm.is_grouped() && tile_for(tile, gemm).is_elastic() ? kElasticBoxRows
@@ -123,16 +137,17 @@ struct Plan {
 
 // Byte offsets. The stages' records lie apart, to keep the stages aligned.
 struct SharedLayout {
-  int stage_record_bytes, records, inbox, token_scales, barriers, bytes;
+  int stage_record_bytes, records, input_scales, inbox, token_scales, barriers, bytes;
 
   SharedLayout(const Tile& tile, const Gemm& gemm, int stages, int split_k) {
     const int inbox_bytes = split_k > 1 ? round_up(tile.lots(), split_k) * tile.lot_bytes() : 0;
     stage_record_bytes = gemm.groups_per_k_tile() * gemm.layout.record_bytes;
     records = stages * tile.stage_bytes();
-    const int ring_bytes = records + stages * stage_record_bytes;
+    input_scales = records + stages * stage_record_bytes;
+    const int ring_bytes = input_scales + stages * tile.input_scale_bytes();
     inbox = tile.inbox_is_apart() ? ring_bytes : 0;
     token_scales = at_least(ring_bytes, inbox + inbox_bytes);
-    barriers = token_scales + (tile.input_bytes == 1 ? 4 * tile.consumer_warps() * tile.tokens : 0);
+    barriers = token_scales + gemm.has_token_scales * 4 * tile.consumer_warps() * tile.tokens;
     bytes = barriers + 8 * (2 * stages + 2);
   }
 };

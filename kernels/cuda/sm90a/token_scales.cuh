@@ -7,10 +7,8 @@
 
 namespace sprat::cuda::sm90a {
 
-template <Tile kTile>
+template <class Decoder, Tile kTile>
 class StagedTokenScales {
-  static constexpr bool kExist = kTile.input_bytes == 1;
-
  public:
   SPRAT_DEVICE StagedTokenScales(const Arguments& arguments, int warp, int lane)
       : scales_(reinterpret_cast<float*>(shared_memory + arguments.shared.token_scales) +
@@ -18,7 +16,7 @@ class StagedTokenScales {
         lane_(lane) {}
 
   SPRAT_DEVICE void fetch(const Gemm& gemm, int first_token) const {
-    if constexpr (!kExist) return;
+    if (!has_token_scales_of<Decoder>(gemm)) return;
     __syncwarp();
 #pragma unroll
     for (int first = 0; first < kTile.tokens; first += kWarpThreads) {
@@ -30,7 +28,7 @@ class StagedTokenScales {
   }
 
   SPRAT_DEVICE void wait() const {
-    if constexpr (!kExist) return;
+    if constexpr (!Decoder::kTokenScales) return;
     wait_for_words();
     __syncwarp();
   }

@@ -12,6 +12,12 @@ SPRAT_DEVICE uint64_t swizzled_rows(uint32_t base, int offset) {
   return ((base & 0x3ffff) / 16 + offset / 16) | kEightRowStride | kSwizzle128;
 }
 
+// Describes matrices of 8 rows of 16 bytes, four in a row along K, with no swizzle.
+SPRAT_DEVICE uint64_t plain_matrices(uint32_t base, int offset) {
+  constexpr uint64_t kAlongK = uint64_t{128 / 16} << 16, kEightRowStride = uint64_t{512 / 16} << 32;
+  return ((base & 0x3ffff) / 16 + offset / 16) | kAlongK | kEightRowStride;
+}
+
 // Registers written before this may be read by the multiplies after it.
 SPRAT_DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 SPRAT_DEVICE void commit_multiplies() {
@@ -93,11 +99,13 @@ struct Width {};
                   inputs ", " positions ", 1" options, sum);                                 \
   }
 
-// accumulators[64 x tokens] += a[64 x inputs] b[inputs x tokens], as step `step` of a chunk.
+// accumulators[64 x tokens] += a[64 x inputs] b[inputs x tokens], as step `step` of a chunk. FP8
+// sums can also start afresh.
 #define SPRAT_DEFINE_MULTIPLY_ADD(tokens, count, ...)                                        \
   template <class Atom>                                                                      \
   SPRAT_DEVICE void multiply_add(Width<tokens>, typename Atom::Accumulator* accumulators,    \
-                                 const typename Atom::Operand& a, uint64_t b, int step) {    \
+                                 const typename Atom::Operand& a, uint64_t b, int step,      \
+                                 bool is_first = false) {                                    \
     constexpr int kA = Atom::kWeight, kB = Atom::kInput;                                     \
     if constexpr (kA == SPRAT_BF16) SPRAT_HALVES(".f32.bf16.bf16", tokens, count, __VA_ARGS__) \
     else if constexpr (kA == SPRAT_FP16) SPRAT_HALVES(".f32.f16.f16", tokens, count, __VA_ARGS__) \
@@ -111,7 +119,11 @@ struct Width {};
 #define SPRAT_HALVES(types, ...) \
   SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k16, k32, types, "+f", ", 1, 1, 1, 0")
 #define SPRAT_INTEGERS(types, ...) SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k32, k64, types, "+r", ", 1")
-#define SPRAT_FP8(types, ...) SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k32, k64, types, "+f", ", 1, 1, 1")
+#define SPRAT_FP8(types, ...)                                                                \
+  {                                                                                          \
+    if (is_first) SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k32, k64, types, "=f", ", 0, 1, 1")     \
+    else SPRAT_DENSE_OR_SPARSE(__VA_ARGS__, k32, k64, types, "+f", ", 1, 1, 1")              \
+  }
 
 SPRAT_DEFINE_MULTIPLY_ADD(8, 4, "{%4,%5,%6,%7}, %8", "%9")
 SPRAT_DEFINE_MULTIPLY_ADD(16, 8, "{%8,%9,%10,%11}, %12", "%13")
@@ -125,6 +137,15 @@ SPRAT_DEFINE_MULTIPLY_ADD(160, 80, "{%80,%81,%82,%83}, %84", "%85")
 SPRAT_DEFINE_MULTIPLY_ADD(192, 96, "{%96,%97,%98,%99}, %100", "%101")
 SPRAT_DEFINE_MULTIPLY_ADD(216, 108, "{%108,%109,%110,%111}, %112", "%113")
 SPRAT_DEFINE_MULTIPLY_ADD(256, 128, "{%128,%129,%130,%131}, %132", "%133")
+
+// The same for E4M3, with both operands in shared memory and 128 columns.
+SPRAT_DEVICE void multiply_add(float* accumulators, uint64_t a, uint64_t b, bool is_first) {
+#define SPRAT_FROM_SHARED(constraint, adds)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" SPRAT_NAMES_64      \
+               "}, %64, %65, " #adds ", 1, 1;" : SPRAT_ALL_64(constraint) : "l"(a), "l"(b))
+  if (is_first) SPRAT_FROM_SHARED("=f", 0);
+  else SPRAT_FROM_SHARED("+f", 1);
+}
 // clang-format on
 
 }  // namespace sprat::cuda::sm90a

@@ -1,4 +1,4 @@
-"""What comes between an expert's two GEMMs."""
+"""What comes between the two GEMMs of an expert or an MLP."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from sprat.formats.activations import ACTIVATIONS, activation_number
 
@@ -62,9 +61,11 @@ def apply_gating(y: torch.Tensor, activation: int, gate: Sequence[float]) -> tor
     if not gate:
         return function(y)
     limit, up_offset, slope, cubic = gate
-    g, up = y[..., ::2].clamp(max=limit), y[..., 1::2].clamp(-limit, limit)
-    g = g * (g * (slope + cubic * g * g)).sigmoid() if function is F.silu else function(g)
-    return g * (up + up_offset)
+    g, up = y[..., ::2], y[..., 1::2]
+    if limit < math.inf:
+        g, up = g.clamp(max=limit), up.clamp(-limit, limit)
+    g = function(g) if (slope, cubic) == (1, 0) else g * (g * (slope + cubic * g * g)).sigmoid()
+    return g * (up + up_offset if up_offset else up)
 
 
 def alternating_rows(rows: int) -> torch.Tensor:

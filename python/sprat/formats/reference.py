@@ -88,7 +88,7 @@ def _block_sums(x: torch.Tensor, weight: QuantizedWeight) -> torch.Tensor:
     total = x.new_zeros((*x.shape[:-1], spec.out_features), dtype=torch.float32)
     for block, weight_scales in enumerate(weight.tensors[SCALES].T):
         sums = F.linear(values[..., block, :].float(), codes[:, block].float())
-        total += sums * scales[..., block, :] * weight_scales
+        total += sums * (scales[..., block, :] * weight_scales)
     return total
 
 

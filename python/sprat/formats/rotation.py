@@ -42,3 +42,14 @@ def times_blocks(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return (blocks @ matrix.to(dtype)).flatten(-2).to(x.dtype)
     return (blocks @ matrix.to(dtype)).flatten(-2).to(x.dtype)
+
+
+def times_blocks_in_order(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """By butterflies, since a GEMM adds in an order that depends on the batch."""
+    width, k = len(matrix), x.shape[-1]
+    whole, rest = x.split([k - k % width, k % width], -1)
+    blocks = torch.unflatten(whole.float(), -1, (k // width, width)) * matrix[:, 0].float()
+    for _ in range(width.bit_length() - 1):
+        even, odd = blocks[..., ::2], blocks[..., 1::2]
+        blocks = torch.cat([even + odd, even - odd], -1)
+    return torch.cat([blocks.flatten(-2).to(x.dtype), rest], -1)

@@ -3,6 +3,8 @@
 kernels/numeric/value_tables.h has the same numbers.
 """
 
+from typing import Any
+
 import torch
 
 from sprat.formats.elements import Element
@@ -20,7 +22,9 @@ _VALUES = {
 
 
 def table_of(element: Element, device: torch.device) -> torch.Tensor:
-    return torch.tensor(_VALUES[element], dtype=torch.float32, device=device)
+    """Not copied from the host, which a CUDA graph could not do."""
+    like: dict[str, Any] = {"dtype": torch.float32, "device": device}
+    return torch.stack([torch.full((), value, **like) for value in _VALUES[element]])
 
 
 def encode(values: torch.Tensor, element: Element) -> torch.Tensor:

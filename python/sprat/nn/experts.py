@@ -17,6 +17,7 @@ from sprat.nn.packed import PackedLayer
 from sprat.runtime import native
 from sprat.runtime.backends import forcing
 from sprat.runtime.experts import routed_experts
+from sprat.runtime.invariance import invariance
 from sprat.runtime.operators import check_float
 
 Weight = torch.Tensor | QuantizedWeight
@@ -138,7 +139,8 @@ class Experts(nn.Module):
         biases = up._parameters["bias"], down._parameters["bias"]
         tensors = (x, ids, weights, up._buffers["_packed"], biases[0], up._buffers[INPUT_ORDER])
         tensors += (down._buffers["_packed"], biases[1])  # type: ignore[assignment]
-        rest = (up._fields, down._fields, *self._gating_numbers, self._choices())
+        plans = (0, plan, plan) if (plan := invariance.plan) else ()
+        rest = (up._fields, down._fields, *self._gating_numbers, self._choices(), plans)
         backend = up._routes.get((forced, x.dtype))
         needs_gradients = torch.is_grad_enabled() and any(
             t is not None and t.requires_grad for t in (x, weights, *biases)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from sprat.formats.activations import ACTIVATIONS, activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS
-from sprat.formats.rotation import times_blocks
+from sprat.formats.rotation import times_blocks, times_blocks_in_order
 from sprat.formats.scheme import GroupSize
 from sprat.formats.spec import INPUT_ORDER, INPUT_SCALE
 from sprat.formats.weight import QuantizedWeight
@@ -20,6 +20,8 @@ from sprat.nn.matrix import MatrixLayer
 from sprat.runtime import native, operators
 from sprat.runtime.backends import forcing
 from sprat.runtime.gradients import WithGradients
+from sprat.runtime.invariance import invariance
+from sprat.runtime.slabs import may_take_slabs
 
 
 class Linear(MatrixLayer):
@@ -97,20 +99,25 @@ class Linear(MatrixLayer):
         activation: int,
         token_scales: torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
+        gate: tuple[float, ...] = (),
     ) -> torch.Tensor:
-        """With `token_scales`, x is quantized already, and the result is of `dtype`."""
-        packed, forced = self._buffers["_packed"], forcing.backend
+        """With `token_scales`, x is quantized already, and the result is of `dtype`.
+
+        With a `gate`, gates and ups alternate, and there is no gradient.
+        """
+        packed, forced, plan = self._buffers["_packed"], forcing.backend, invariance.plan
         order = self._buffers[INPUT_ORDER]
         if order is not None and x.shape[-1:] == order.shape:  # The operator refuses other shapes.
             x = x.index_select(-1, order)
         if (rotation := self._buffers["_rotation"]) is not None and x.dim():
-            x = times_blocks(x, rotation)
+            x = (times_blocks_in_order if plan else times_blocks)(x, rotation)
         backend = self._routes.get((forced, dtype or x.dtype))
         output = int(FLOAT_ELEMENTS[dtype]) if dtype else 0
-        rest = (self._fields, activation, token_scales, output, self._buffers[INPUT_SCALE])
+        fixed_scale = self._buffers[INPUT_SCALE]
+        rest = (self._fields, activation, token_scales, output, fixed_scale, plan, gate)
         y: torch.Tensor
         # An export may run elsewhere. Compiled by torch 2.11, is_exporting() is always true.
-        if backend is None or torch.compiler._is_exporting_flag:
+        if backend is None or torch.compiler._is_exporting_flag or may_take_slabs(backend, x):
             y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
         elif torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)

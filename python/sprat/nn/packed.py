@@ -64,7 +64,7 @@ class PackedLayer(nn.Module):
 
     def quantized_weight(self) -> QuantizedWeight:
         """A copy of the weight, in its portable form."""
-        weight = unpack(self._packed, self._spec, self._home, self._experts)
+        weight = self._unpacked()
         weight.tensors.update({name: t.clone() for name, t in self._input_parts().items()})
         return weight
 
@@ -77,6 +77,9 @@ class PackedLayer(nn.Module):
     def _input_order(self) -> torch.Tensor | None:
         """Only for checkpoints whose groups are not runs of inputs, as with GPTQ's `desc_act`."""
         return self._buffers[INPUT_ORDER]
+
+    def _unpacked(self) -> QuantizedWeight:
+        return unpack(self._packed, self._spec, self._home, self._experts)
 
     def _input_parts(self) -> dict[str, torch.Tensor]:
         return {name: t for name in INPUT_KEYS if (t := self._buffers[name]) is not None}
@@ -154,7 +157,7 @@ class PackedLayer(nn.Module):
                 alive._write_part(name, tensor)
 
         with torch.inference_mode(False):  # Or no write to these tensors would be counted.
-            tensors = unpack(self._packed, self._spec, self._home, self._experts).tensors
+            tensors = self._unpacked().tensors
             if self._spec.scale_dtype not in SCALE_DTYPES:  # Nothing else tells E3M2 from E2M3.
                 label = self._spec.scheme.element.label.encode()
                 tensors[ELEMENT] = torch.tensor(list(label), dtype=torch.uint8, device="cpu")

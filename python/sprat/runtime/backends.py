@@ -24,6 +24,7 @@ class NativeBackend:
     family: int | None = None  # The major compute capability that an add-on is for.
     amd_architectures: tuple[str, ...] = ()  # ROCm builds of torch call their devices "cuda" too.
     proven: bool = True  # Whether it has run on its hardware. If not, it is checked before use.
+    slab_tokens: int = 0  # From this many, torch's GEMM on dequantized slabs is faster.
 
     def serves(self, device: torch.device) -> bool:
         """Whether it is for this kind of device, and this maker."""
@@ -36,13 +37,14 @@ NATIVE_BACKENDS = {
     for row in [
         NativeBackend("sm100a", "cuda", "libsprat-sm100a", family=10, proven=False),
         NativeBackend("sm90a", "cuda", "libsprat-sm90a", family=9),
-        NativeBackend("cuda", "cuda", "the CUDA variant of libsprat"),
+        NativeBackend("cuda", "cuda", "the CUDA variant of libsprat", slab_tokens=512),
         NativeBackend(
             "rocm",
             "cuda",
             "the rocm variant of libsprat",
             amd_architectures=("gfx90a", "gfx942", "gfx950"),
             proven=False,
+            slab_tokens=512,
         ),
         NativeBackend("cpu", "cpu", "libsprat", proven=platform.machine() != "aarch64"),
     ]

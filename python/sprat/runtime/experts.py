@@ -1,5 +1,6 @@
 """The operators of a layer of experts, for calls that need gradients or have no direct route."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from sprat.formats.reference import reference_experts, slots_of_experts
 from sprat.formats.spec import INPUT_ORDER, WeightSpec
 from sprat.runtime import native, shapes
 from sprat.runtime.backends import REFERENCE
+from sprat.runtime.invariance import token_by_token
 from sprat.runtime.operators import backend_for, define, require_home, routed_linear
 from sprat.runtime.packing import dequantize, pack, packed_expert, unpack
 from sprat.runtime.selection import GroupedSpec, same_layout
@@ -17,7 +19,7 @@ from sprat.runtime.selection import GroupedSpec, same_layout
 _ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor? up_bias, Tensor? orders, "
     "Tensor down, Tensor? down_bias, str up_home, str down_home, int[] up_spec, int[] down_spec, "
-    "int activation, float[] gate, int choices, str forced"
+    "int activation, float[] gate, int choices, int[] plans, str forced"
 )
 _TENSORS = 8
 
@@ -39,7 +41,8 @@ class _Stack(NamedTuple):
         """One expert's output, and its float weight."""
         packed = packed_expert(self.packed, self.spec, self.home, self.experts, expert)
         bias = None if self.bias is None else self.bias[expert]
-        y = routed_linear(x, packed, bias, self.home, self.spec.fields(), 0, None, 0, None, forced)
+        plain = (0, None, 0, None, 0, ())
+        y = routed_linear(x, packed, bias, self.home, self.spec.fields(), *plain, forced)
         return y, dequantize(packed, self.spec, self.home, x.dtype)
 
 
@@ -59,6 +62,7 @@ class _Call(NamedTuple):
     activation: int
     gate: list[float]
     choices: int
+    plans: list[int]
     forced: str
 
     def stacks(self) -> tuple[_Stack, _Stack]:
@@ -89,7 +93,10 @@ def _routed_experts(*arguments: Any) -> torch.Tensor:
     experts = ExpertWeights(up.unpacked(), down.unpacked(), up.bias, down.bias)
     if call.orders is not None:
         experts.up.tensors[INPUT_ORDER] = call.orders
-    return reference_experts(x, call.ids, call.weights, experts, call.gating).to(x.dtype)
+    of_tokens = functools.partial(reference_experts, experts=experts, gating=call.gating)
+    return (token_by_token(of_tokens, *call[:3]) if call.plans else of_tokens(*call[:3])).to(
+        x.dtype
+    )
 
 
 def _blank_gradients(grad: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:

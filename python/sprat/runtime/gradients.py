@@ -6,11 +6,11 @@ import torch
 
 from sprat.formats.activations import ACTIVATIONS, activation_number, through_activation
 from sprat.runtime import native
-from sprat.runtime.operators import routed_dequantize, routed_linear
+from sprat.runtime.operators import routed_linear, times_weight
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
-    """`inputs` are those of `routed_linear`."""
+    """`inputs` are those of `routed_linear`, with no gate."""
     x, ctx.packed, bias, ctx.home, ctx.fields, ctx.activation, _, _, *ctx.rest = inputs
     if ctx.activation:
         ctx.save_for_backward(x, bias)
@@ -23,14 +23,23 @@ def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         grad = through_activation(activation, routed_linear(x, ctx.packed, bias, *settings), grad)
     for_x, _, for_bias = ctx.needs_input_grad[:3]
     return (
-        grad @ routed_dequantize(ctx.packed, ctx.home, ctx.fields, grad.dtype) if for_x else None,
+        times_weight(grad, ctx.packed, ctx.home, ctx.fields, False) if for_x else None,
         None,
         grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
-        *[None] * 7,
+        *[None] * 9,
     )
 
 
+def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    _, *ctx.weight, ctx.is_transposed = inputs
+
+
+def _product_gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return times_weight(grad, *ctx.weight, not ctx.is_transposed), *[None] * 4
+
+
 torch.library.register_autograd(routed_linear, _gradients, setup_context=_remember)
+torch.library.register_autograd(times_weight, _product_gradients, setup_context=_remember_weight)
 
 
 class WithGradients(torch.autograd.Function):

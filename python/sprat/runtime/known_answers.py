@@ -65,12 +65,13 @@ class Trial:
         torch.ops.sprat.unpack(packed, unpacked, backend, fields)
         if not all(map(torch.equal, parts, unpacked)):
             return "lost part of the weight in packing"
-        values = native.call(torch.ops.sprat.dequantize, packed, backend, fields, int(Element.FP32))
-        if not torch.equal(values[0].cpu(), stored.dequantize()):
+        values = torch.empty(stored.shape, dtype=torch.float32, device=device)
+        torch.ops.sprat.dequantize(packed, values, backend, fields, 0, 0, True)
+        if not torch.equal(values.cpu(), stored.dequantize()):
             return "dequantized the weight wrongly"
         ids = torch.arange(self.channels - 1, -1, -7, device=device)
         rows = native.call(torch.ops.sprat.look_up, ids, packed, backend, fields, int(Element.FP32))
-        if not torch.equal(rows, values[0][ids]):
+        if not torch.equal(rows, values[ids]):
             return "looked up the wrong rows"
         bias = torch.linspace(-4, 4, self.channels).to(x.dtype)
         expected = reference_linear(x, stored, bias, self.activation)

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from sprat.formats.activations import ACTIVATIONS
 from sprat.formats.by_token import quantize_activations
 from sprat.formats.elements import FLOAT_DTYPES, FLOAT_ELEMENTS, Element
+from sprat.formats.gating import apply_gating
 from sprat.formats.reference import reference_linear
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import INPUT_SCALE, WeightSpec
-from sprat.runtime import native, shapes
+from sprat.runtime import native, shapes, slabs
 from sprat.runtime.backends import REFERENCE, load_backend
+from sprat.runtime.invariance import token_by_token
 from sprat.runtime.packing import dequantize, look_up, pack, unpack
 from sprat.runtime.selection import chosen_backend, refusals_on_device, same_layout
 
@@ -36,6 +37,8 @@ def _routed_linear(
     token_scales: torch.Tensor | None,
     output: int,
     fixed_scale: torch.Tensor | None,
+    plan: int,
+    gate: list[float],
     forced: str,
 ) -> torch.Tensor:
     spec = WeightSpec.from_fields(fields)
@@ -49,11 +52,20 @@ def _routed_linear(
         weight = unpack(packed, spec, home)
         if fixed_scale is not None:
             weight.tensors[INPUT_SCALE] = fixed_scale
-        y = reference_linear(x, weight, bias, list(ACTIVATIONS)[activation], token_scales)
-        return y.to(dtype).contiguous()
+
+        def of_tokens(x: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+            y = reference_linear(x, weight, bias, None, *scales)
+            return apply_gating(y, activation, gate).to(dtype).contiguous()
+
+        inputs = [x] if token_scales is None else [x, token_scales]
+        return token_by_token(of_tokens, *inputs) if plan else of_tokens(*inputs)
+    # A plain activation is promised the unrounded sum, and a wider bias its own precision.
+    is_plain = not plan and (gate or not activation) and (bias is None or bias.dtype == dtype)
+    if is_plain and slabs.may_take_slabs(backend, x) and slabs.suits_slabs(spec):
+        return apply_gating(slabs.linear_in_slabs(x, packed, bias, spec, home), activation, gate)
     if not same_layout(home, backend):
         packed = pack(unpack(packed, spec, home), backend)
-    settings = (fields, activation, token_scales, output, fixed_scale)
+    settings = (fields, activation, token_scales, output, fixed_scale, plan, gate)
     result: torch.Tensor = native.call(torch.ops.sprat.linear, x, packed, bias, backend, *settings)
     return result
 
@@ -112,6 +124,16 @@ def _routed_dequantize(
     return dequantize(packed, WeightSpec.from_fields(fields), home, dtype)
 
 
+def _times_weight(
+    x: torch.Tensor, packed: torch.Tensor, home: str, fields: list[int], is_transposed: bool
+) -> torch.Tensor:
+    require_home(home)
+    spec = WeightSpec.from_fields(fields)
+    if is_transposed:
+        return slabs.linear_in_slabs(x, packed, None, spec, home)
+    return slabs.transposed_in_slabs(x, packed, spec, home)
+
+
 def _routed_look_up(
     ids: torch.Tensor, packed: torch.Tensor, home: str, fields: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
@@ -137,7 +159,8 @@ def define(name: str, schema: str, function: Callable[..., Any], output: Callabl
 routed_linear = define(
     "routed_linear",
     "(Tensor x, Tensor packed, Tensor? bias, str home, int[] spec, int activation, "
-    "Tensor? token_scales, int output, Tensor? fixed_scale, str forced) -> Tensor",
+    "Tensor? token_scales, int output, Tensor? fixed_scale, int plan, float[] gate, "
+    "str forced) -> Tensor",
     _routed_linear,
     shapes.linear_output,
 )
@@ -158,4 +181,10 @@ routed_dequantize = define(
     "(Tensor packed, str home, int[] spec, ScalarType dtype) -> Tensor",
     _routed_dequantize,
     shapes.dequantized_output,
+)
+times_weight = define(
+    "times_weight",
+    "(Tensor x, Tensor packed, str home, int[] spec, bool is_transposed) -> Tensor",
+    _times_weight,
+    shapes.product_output,
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from sprat.formats.elements import FLOAT_ELEMENTS, Element
+from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 from sprat.runtime import native
@@ -81,6 +81,7 @@ def dequantize(
     """The bits of `unpack(...).dequantize(dtype)`, with no temporary."""
     if backend == REFERENCE:
         return unpack(packed, spec, backend, experts).dequantize(dtype)
-    fields, element = spec.fields(experts or 1), int(FLOAT_ELEMENTS.get(dtype, Element.FP32))
-    values: torch.Tensor = native.call(torch.ops.sprat.dequantize, packed, backend, fields, element)
+    shape = (experts or 1, spec.out_features, spec.in_features)
+    values = packed.new_empty(shape, dtype=dtype if dtype in FLOAT_ELEMENTS else torch.float32)
+    torch.ops.sprat.dequantize(packed, values, backend, spec.fields(experts or 1), 0, 0, True)
     return (values if experts else values[0]).to(dtype)

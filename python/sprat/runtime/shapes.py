@@ -1,5 +1,7 @@
 """The operators' outputs without their values, for the meta device and for tracing."""
 
+from collections.abc import Sequence
+
 import torch
 
 from sprat.formats.elements import FLOAT_DTYPES, TOKEN_DTYPES, Element
@@ -24,11 +26,19 @@ def linear_output(
     token_scales: torch.Tensor | None = None,
     output: int = 0,
     fixed_scale: torch.Tensor | None = None,
+    plan: int = 0,
+    gate: Sequence[float] = (),
     forced: str = "",
 ) -> torch.Tensor:
     check_devices(x, packed, bias, token_scales)  # One meta tensor is enough to bring a call here.
     dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
-    return x.new_empty((*x.shape[:-1], spec[1]), dtype=dtype)
+    return x.new_empty((*x.shape[:-1], spec[1] // 2 if gate else spec[1]), dtype=dtype)
+
+
+def product_output(
+    x: torch.Tensor, packed: torch.Tensor, home: str, spec: list[int], is_transposed: bool
+) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], spec[1 if is_transposed else 2]))
 
 
 def quantized_output(

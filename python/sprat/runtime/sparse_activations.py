@@ -15,6 +15,7 @@ from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
 from sprat.runtime import native, packing
 from sprat.runtime.backends import REFERENCE
+from sprat.runtime.invariance import invariance
 from sprat.runtime.operators import backend_for, define
 from sprat.runtime.packing import pack, packed_bytes, unpack
 
@@ -75,10 +76,9 @@ def _multiply(
             .to(dtype)
             .contiguous()
         )
-    settings = (spec.fields(), activation, weight_scales, int(FLOAT_ELEMENTS[dtype]), None, True)
-    result: torch.Tensor = native.call(
-        torch.ops.sprat.linear.default, weight, packed, bias, backend, *settings
-    )
+    settings = (spec.fields(), activation, weight_scales, int(FLOAT_ELEMENTS[dtype]), None)
+    call = (weight, packed, bias, backend, *settings, invariance.plan, (), True)
+    result: torch.Tensor = native.call(torch.ops.sprat.linear.default, *call)
     return result
 
 

@@ -1,0 +1,127 @@
+// The quantizers of activations that have a scale for each block, for the back ends without
+// block-scaled tensor cores. MX and NVFP4 values stay in x's type, times their blocks' scales.
+#pragma once
+
+#include "cuda/common/token_ctas.cuh"
+#include "numeric/nvfp4.h"
+
+namespace sprat::cuda {
+
+constexpr int kInputThreads = 256;
+
+// The result's rows are `stride` vectors of 16 bytes.
+struct BlockJob : SpratActivations {
+  int stride;
+
+  SPRAT_DEVICE uint4* row(int64_t token) const {
+    return static_cast<uint4*>(codes) + token * stride;
+  }
+
+  // Zeros beyond the token's end.
+  template <bool Aligned>
+  SPRAT_DEVICE uint4 piece(int64_t token, int number) const {
+    const uint16_t* inputs = static_cast<const uint16_t*>(x) + token * x_stride;
+    const int first = number * kPieceInputs;
+    return first < k ? load_piece<Aligned>(inputs, first, k) : uint4{};
+  }
+
+  // A few CTAs of ours are in nobody's way.
+  SPRAT_DEVICE void begin() const {
+    begin_token_cta(gridDim.x <= 4 || m > kMostTokensOfCrowdingTiles);
+  }
+};
+
+// A thread takes a piece.
+template <bool Aligned>
+__global__ void __launch_bounds__(kInputThreads) quantize_to_mx(const BlockJob job) {
+  const unsigned parts = ceil_div(job.stride, kInputThreads);
+  const int64_t token = blockIdx.x / parts;
+  const int at = blockIdx.x % parts * kInputThreads + threadIdx.x;
+  job.begin();
+  const uint4 piece = job.piece<Aligned>(token, at);
+  const MxBlock block = block_of_piece(piece, job.x_element, job.code_element);
+  const auto rounded = [&](uint32_t pair) {
+    const float2 before = widen(pair, job.x_element);
+    return round_pair({block.rounded(before.x), block.rounded(before.y)}, job.x_element);
+  };
+  if (at >= job.stride) return;
+  job.row(token)[at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z), rounded(piece.w)};
+}
+
+// A CTA takes a token, and a thread a piece at a time.
+template <bool Aligned>
+__global__ void __launch_bounds__(kMostThreads) quantize_to_nvfp4(const BlockJob job) {
+  job.begin();
+  const uint16_t* x = static_cast<const uint16_t*>(job.x) + blockIdx.x * job.x_stride;
+  const TokenScale token =
+      nvfp4_token_scale(largest_in_token<Aligned>(x, job.k, job.x_element), job.fixed_scale);
+  if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;
+  for (int at = threadIdx.x; at < round_up(job.stride, kWarpThreads); at += blockDim.x) {
+    const uint4 piece = job.piece<Aligned>(blockIdx.x, at);
+    const Nvfp4Block block(largest_in_lanes<kNvfp4Block / kPieceInputs>(piece, job.x_element),
+                           token);
+    const auto rounded = [&](uint32_t pair) {
+      const float2 before = widen(pair, job.x_element);
+      return round_pair({block.rounded(before.x), block.rounded(before.y)}, job.x_element);
+    };
+    if (at >= job.stride) break;
+    job.row(blockIdx.x)[at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z),
+                               rounded(piece.w)};
+  }
+}
+
+// A thread takes two pieces. Tokens are found by their place in the GEMM's tiles, which is where
+// their scales go.
+constexpr int kFp8BlockThreads = kFp8Block / kPieceInputs / 2;
+
+template <bool Aligned>
+__global__ void __launch_bounds__(kInputThreads)
+    quantize_to_fp8_blocks(const BlockJob job, const __grid_constant__ Gemm gemm, TokenTiles tiles,
+                           unsigned tile_ctas) {
+  const unsigned tile = blockIdx.x / tile_ctas,
+                 row_threads = gemm.layout.k_tiles * kFp8BlockThreads;
+  const unsigned index = blockIdx.x % tile_ctas * kInputThreads + threadIdx.x;
+  const int row = index / row_threads, at = index % row_threads;
+  begin_token_cta(starts_bytes_early(job.m));
+  if (gemm.is_grouped() && tile >= *gemm.routing.tile_count) return;
+  const SpratRowTile rows = gemm.row_tile(tile, tiles.rows);
+  const int token = min(rows.begin + row, rows.end - 1);
+  const uint4 pieces[] = {job.piece<Aligned>(token, 2 * at), job.piece<Aligned>(token, 2 * at + 1)};
+  const TokenScale block(
+      largest_in_lanes<kFp8BlockThreads>(pieces[0], job.x_element, largest_pair(pieces[1])),
+      SPRAT_E4M3);
+  if (token < rows.begin + row || at >= job.stride) return;
+  const uint2 first = encode_piece(pieces[0], job.x_element, block, SPRAT_E4M3),
+              second = encode_piece(pieces[1], job.x_element, block, SPRAT_E4M3);
+  job.row(token)[at] = {first.x, first.y, second.x, second.y};
+  if (at % kFp8BlockThreads != 0) return;
+  job.scales[gemm.input_scale_index(tile, at / kFp8BlockThreads, tiles.tokens) + row] = block.scale;
+}
+
+inline Launch input_ctas(int64_t ctas, const SpratContext& context) {
+  return {ctas, kInputThreads, 0, /*pdl=*/code_architecture(context.device) >= 90};
+}
+
+inline void launch_mx_quantizer(const BlockJob& job, const SpratContext& context) {
+  input_ctas(job.m * ceil_div(job.stride, kInputThreads), context)(
+      context.stream, has_aligned_pieces(job) ? quantize_to_mx<true> : quantize_to_mx<false>, job);
+}
+
+inline void launch_nvfp4_quantizer(const BlockJob& job, const SpratContext& context) {
+  token_ctas(job, job.m, kPieceInputs, context)(
+      context.stream, has_aligned_pieces(job) ? quantize_to_nvfp4<true> : quantize_to_nvfp4<false>,
+      job);
+}
+
+inline void launch_fp8_block_quantizer(const BlockJob& job, const Gemm& gemm, TokenTiles tiles,
+                                       const SpratContext& context) {
+  const int64_t tile_ctas =
+      ceil_div(int64_t{tiles.rows} * gemm.layout.k_tiles * kFp8BlockThreads, kInputThreads);
+  require(tile_ctas * kInputThreads <= UINT32_MAX, "a tile of tokens has too many inputs");
+  input_ctas(tiles.count * tile_ctas, context)(
+      context.stream,
+      has_aligned_pieces(job) ? quantize_to_fp8_blocks<true> : quantize_to_fp8_blocks<false>, job,
+      gemm, tiles, unsigned(tile_ctas));
+}
+
+}  // namespace sprat::cuda
