@@ -14,8 +14,10 @@ from sprat.nn.experts import Experts
 from sprat.nn.explaining import explain
 from sprat.nn.linear import Linear
 from sprat.nn.sharding import shard
+from sprat.optimization import optimize
 from sprat.quantization import quantize
 from sprat.runtime.backends import backends, use_backend
+from sprat.runtime.invariance import batch_invariant
 
 if TYPE_CHECKING:
     from sprat.integrations.config import SpratConfig
@@ -29,11 +31,13 @@ __all__ = [
     "QuantizedWeight",
     "SpratConfig",
     "backends",
+    "batch_invariant",
     "explain",
     "export",
     "formats",
     "load",
     "ops",
+    "optimize",
     "quantize",
     "save",
     "shard",

@@ -57,7 +57,8 @@ def save_pretrained(
 
 @functools.wraps(_num_parameters)
 def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
-    shapes = {id(m._packed): m._shape for m in self.modules() if isinstance(m, PackedLayer)}
+    layers = (module for module in self.modules() if isinstance(module, PackedLayer))
+    shapes = {id(layer._sharers): layer._shape for layer in layers}
     frozen = sum(map(math.prod, shapes.values()))
     return _num_parameters(self, only_trainable, *args, **kwargs) + frozen * (not only_trainable)
 

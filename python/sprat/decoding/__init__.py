@@ -1,0 +1,1 @@
+"""Makes the steps of transformers' `generate` fast."""
