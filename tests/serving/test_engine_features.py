@@ -11,10 +11,13 @@ import urllib.request
 import safetensors.torch
 import torch
 import transformers
+import vllm.envs
 from vllm.lora.request import LoRARequest
 
 import sprat
 from engines import DEVICE, DTYPE, OPTIONS, SAME, engine, error_against, llama, model_in
+from sprat.runtime.invariance import invariance
+from sprat.vllm import compat
 from support import float_layer, run_python
 from test_other_tools import FIXTURES, layers_of
 from test_published import GPTQ, gptq
@@ -29,6 +32,28 @@ def test_a_compiled_graph_is_never_reused_for_other_layers(tmp_path):
         with engine(tmp_path, quantization="sprat", enforce_eager=False) as llm:
             assert error_against(model.float(), llm) < SAME
         torch.compiler.reset()
+
+
+def test_gates_are_fused_and_batch_invariance_follows_vllms_switch(tmp_path, monkeypatch):
+    sprat.save(model := sprat.quantize(llama()), tmp_path)
+    # vLLM's own switch would also start its GPU kernels.
+    monkeypatch.setattr(compat, "is_batch_invariant", lambda: True)
+    monkeypatch.setenv("SPRAT_BATCH_INVARIANT", "0")
+    monkeypatch.setattr(invariance, "plan", 0)
+    with engine(tmp_path) as llm:
+        mlp = model_in(llm).model.layers[0].mlp
+        assert isinstance(mlp.act_fn, torch.nn.Identity) and invariance.plan
+        ours = model.to(DEVICE).model.layers[0].mlp
+        both = torch.cat([ours.gate_proj.dequantize(), ours.up_proj.dequantize()])
+        assert torch.equal(mlp.gate_up_proj.weight, both)
+        assert error_against(model, llm) < SAME
+
+
+def test_vllms_switch_is_read(monkeypatch):
+    vllm.envs.disable_envs_cache()
+    assert not compat.is_batch_invariant()
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert compat.is_batch_invariant()
 
 
 def test_lora_adapters(tmp_path):

@@ -18,6 +18,7 @@ _MODULES = {
     "vllm.transformers_utils.repo_utils": "get_hf_file_to_dict",
     "vllm.utils.torch_utils": "set_default_torch_dtype",
     "vllm.model_executor.parameter": "ModelWeightParameter",
+    f"{_LAYERS}.activation": "SiluAndMul",
     f"{_LAYERS}.fused_moe": "FusedMoEMethodBase RoutedExperts UnquantizedFusedMoEMethod",
     f"{_LAYERS}.linear": "LinearBase LinearMethodBase UnquantizedLinearMethod "
     "WEIGHT_LOADER_V2_SUPPORTED register_weight_loader_v2_supported_method",
@@ -106,6 +107,10 @@ def own_method_name(settings: dict[str, Any], hf_config: Any, but_for: str) -> s
 def offloads_weights(vllm_config: Any) -> bool:
     offload = vllm_config.offload_config
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+
+
+def is_batch_invariant() -> bool:
+    return bool(importlib.import_module("vllm.envs").VLLM_BATCH_INVARIANT)
 
 
 def experts_feature_in_use(layer: Any) -> str:

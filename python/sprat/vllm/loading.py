@@ -18,10 +18,12 @@ from sprat.checkpoints.schemes.methods import scheme_of
 from sprat.checkpoints.schemes.settings import FLOAT_CACHE
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.packed import PackedLayer
+from sprat.runtime.invariance import invariance, stay_batch_invariant
 from sprat.vllm import compat, dummy
 from sprat.vllm.config import SpratQuantizationConfig, log
 from sprat.vllm.experts_method import SpratExpertsMethod
 from sprat.vllm.experts_receiver import ExpertsReceiver, saved_name_of
+from sprat.vllm.gates import fuse_gates
 from sprat.vllm.method import SpratLinearMethod
 from sprat.vllm.names import as_published
 from sprat.vllm.receiver import Receiver, install
@@ -48,6 +50,8 @@ class Loading:
             raise ValueError("sprat's layers cannot be offloaded to the CPU")
         if fault := compat.version_fault():
             log.warning_once("%s if it fails", fault)
+        if compat.is_batch_invariant():
+            stay_batch_invariant()
         self._model, self._load_weights, self._config = model, model.load_weights, config
         self._vllm_config, self._is_used = vllm_config, False
         settings, extra = config.settings(), vllm_config.additional_config
@@ -167,7 +171,7 @@ class Loading:
                     raise ValueError(f"the checkpoint lacks tensor {key}")
         if self._request:
             self._quantize_vocabulary(self._request, {r.weight: r for r in receivers})
-        self._report()
+        self._conclude()
 
     def _quantize_vocabulary(self, request: Request, receivers: dict[Any, Receiver]) -> None:
         """vLLM builds embeddings and heads in float, and has loaded them so."""
@@ -199,7 +203,7 @@ class Loading:
         """They are made last, since vLLM would overwrite them with invalid ones."""
         assert self._request
         for receiver in self._experts_receivers():
-            receiver.await_random_weights(self._report_if_whole)
+            receiver.await_random_weights(self._conclude_if_whole)
         layers: list[Any] = [m for m in self._model.modules() if isinstance(m, compat.LinearBase)]
         for layer in filter(_awaits_weight, layers):
             if not self._request.takes(layer):
@@ -211,20 +215,21 @@ class Loading:
 
     def _make_random(self, layer: Any, like: torch.Tensor) -> None:
         self._install(layer, dummy.random_weight(like))
-        self._report_if_whole()
+        self._conclude_if_whole()
 
-    def _report_if_whole(self) -> None:
+    def _conclude_if_whole(self) -> None:
         if not any(_awaits_weight(m) and not hasattr(m, "sprat") for m in self._model.modules()):
-            self._report()
+            self._conclude()
 
-    def _report(self) -> None:
+    def _conclude(self) -> None:
+        gates = 0 if self._vllm_config.lora_config else fuse_gates(self._model)
         layers = [module for module in self._model.modules() if isinstance(module, PackedLayer)]
         kinds = sorted({f"{layer._spec.scheme.format} on {layer._home}" for layer in layers})
         log.info("sprat runs %d layers: %s", len(layers), ", ".join(kinds))
         # vLLM caches compiled graphs by its config, and they hold formats and back ends.
         if isinstance(extra := self._vllm_config.additional_config, dict):
             traits = [(layer._fields, layer._routes, [*layer._input_parts()]) for layer in layers]
-            text = repr((extra.get("sprat_layers"), traits))
+            text = repr((extra.get("sprat_layers"), traits, gates, invariance.plan))
             extra["sprat_layers"] = hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sprat.formats.gating import Gating, alternating_rows
 from sprat.formats.spec import INPUT_ORDER
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.linear import Linear
+from sprat.nn.merging import has_gated_kernel
 from sprat.nn.weight_view import WeightView
 from sprat.vllm.compat import tensor_model_parallel_all_gather
 
@@ -56,10 +58,29 @@ class Shard(nn.Module):
         self.register_buffer("picks", pieces[0].picks, persistent=False)
         first = pieces[0].weight
         self._like = (sum(self.widths), first.shape[1]), dtype, first.device
+        self._gating: tuple[int, tuple[float, ...]] | None = None
+
+    def take_gate(self) -> bool:
+        """From now on it gives `silu(gate) * up`, if its one kernel can."""
+        layer = self.layers[0]
+        is_whole = len(self.layers) == 1
+        if (
+            is_whole
+            and isinstance(layer, Linear)
+            and not layer._activation
+            and has_gated_kernel(layer)
+        ):
+            rows = alternating_rows(layer.out_features).to(layer._packed.device)
+            layer._overwrite(layer.quantized_weight().select_outputs(rows))
+            self._gating = Gating("silu").numbers()
+        return self._gating is not None
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if self.picks is not None:
             x = tensor_model_parallel_all_gather(x.contiguous()).index_select(-1, self.picks)
+        if self._gating:
+            layer: Any = self.layers[0]
+            return layer._multiply(x, None, self._gating[0], gate=self._gating[1])  # type: ignore[no-any-return]
         if len(self.widths) == 1:
             return _multiply(self.layers[0], x, bias)
         biases = [None] * len(self.widths) if bias is None else bias.split(self.widths)
@@ -80,7 +101,7 @@ class Shard(nn.Module):
         parts = [
             m.dequantize() if isinstance(m, Linear) else next(m.parameters()) for m in self.layers
         ]
-        return torch.cat(parts)
+        return torch.cat([parts[0][::2], parts[0][1::2]] if self._gating else parts)
 
 
 def _multiply(layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
