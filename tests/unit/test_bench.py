@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from sprat.cli.main import main
 from support import tiny_llama
@@ -10,6 +11,8 @@ def test_table_and_json_hold_the_same_figures(tmp_path, capsys):
     file = tmp_path / "times.json"
     assert main(["bench", "--shapes", "256x512", "--tokens", "4", "1", "--json", str(file)]) == 0
     table, timings = capsys.readouterr().out, json.loads(file.read_text())["timings"]
+    assert ("interleaved" in timings[0]["block"]) == torch.cuda.is_available()
+    timings = [timing for timing in timings if timing["block"] == "256x512"]
     kernels = list(dict.fromkeys(timing["kernel"] for timing in timings))
     assert kernels[0].startswith("torch ") and kernels[-1].startswith("sprat ")
     assert [timing["tokens"] for timing in timings] == [1, 4] * len(kernels)
@@ -41,7 +44,7 @@ def test_a_whole_model(tmp_path, capsys):
     assert main(["bench", "--model", str(tmp_path), "--json", str(tmp_path / "times.json")]) == 0
     plain, quantized = json.loads((tmp_path / "times.json").read_text())["models"]
     assert quantized["megabytes"] < 0.4 * plain["megabytes"]
-    assert {"decode, eager", "prefill of 2048"} <= set(quantized["milliseconds"])
+    assert {"a token, optimized", "prefill of 2048"} <= set(quantized["milliseconds"])
     assert quantized["kernel"] in capsys.readouterr().out
 
 

@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> None:
         calibration = measures.calibration_windows(tokenizer)
     sprat.quantize(model, **scheme.options(), calibration=calibration, prune=prune, progress=True)
     print("Running the quantized model...", flush=True)
-    results[options.format] = _measure(model, tokenizer, options.prompt)
+    results[options.format] = _measure(sprat.optimize(model), tokenizer, options.prompt)
 
     if tokenizer is not None:
         print(f"\n> {options.prompt}")

@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 import time
+import types
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -66,16 +67,12 @@ def loss_of(model: Any, window: torch.Tensor) -> float:
     )
 
 
-@torch.inference_mode()
 def timed_generation(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[list[int], float]:
-    """Exactly `tokens` greedy tokens, and how many came each second after the first."""
-    output = model(prompt.to(model.device), use_cache=True)
-    generated = [int(output.logits[0, -1].argmax())]
-    seconds = []
-    for _ in range(tokens - 1):
-        start = time.perf_counter()
-        last = torch.tensor([generated[-1:]], device=model.device)
-        output = model(last, past_key_values=output.past_key_values, use_cache=True)
-        generated.append(int(output.logits[0, -1].argmax()))
-        seconds.append(time.perf_counter() - start)
-    return generated, 1 / statistics.median(seconds)
+    """Exactly `tokens` greedy tokens, and the median of how many came each second."""
+    times: list[float] = []
+    clock = types.SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    prompt = prompt.to(model.device)
+    settings = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
+    ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **settings)
+    seconds = (later - earlier for earlier, later in itertools.pairwise(times[1:]))
+    return ids[0, prompt.shape[1] :].tolist(), 1 / statistics.median(seconds)

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,12 @@ def run(options: argparse.Namespace) -> None:
     for name, shapes in chosen_shapes:
         if name in EXPERTS:
             blocks.append(time_experts(name, tokens, setting, backends, not options.no_peers))
-        else:
-            blocks.append(time_block(name, shapes, tokens, kernels, setting))
-        report.print_block(blocks[-1])
+            report.print_block(blocks[-1])
+            continue
+        ways = {f"{name}, interleaved": replace(setting, is_interleaved=True), name: setting}
+        for title in ways if device.type == "cuda" else [name]:
+            blocks.append(time_block(title, shapes, tokens, kernels, ways[title]))
+            report.print_block(blocks[-1])
     if options.vllm is not None:
         batches = tokens if options.tokens else [m for m in tokens if m <= _MOST_SEQUENCES]
         models = time_served(options.model, setting, batches, options.vllm)

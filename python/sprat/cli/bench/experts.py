@@ -1,8 +1,6 @@
 """Times one layer of experts: all of sprat's, and only the two GEMMs of a peer's."""
 
 import functools
-import importlib.metadata
-import importlib.util
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 import sprat
+from sprat.cli.bench.humming import humming_layer, humming_name
 from sprat.cli.bench.layers import Timing
 from sprat.cli.bench.setting import Setting
 from sprat.cli.bench.timing import time_eagerly, time_graph
@@ -41,12 +40,10 @@ def time_experts(
     shape = EXPERTS[name]
     weights = random_weights(shape, setting)
     makers: dict[str, Any] = {f"torch {dtype_name(setting.dtype)}, GEMMs alone": _torch_gemms}
-    has_humming = setting.device.type == "cuda" and importlib.util.find_spec("humming")
-    if with_peers and has_humming and setting.scheme.format in ("w4a16", "mxfp4a16"):
-        version = importlib.metadata.version("humming-kernels")
+    if with_peers and (humming := humming_name(setting)):
         for layout in ("indexed", "grouped_contiguous"):
             make = functools.partial(humming_gemms, setting, layout)
-            makers[f"Humming {version} {layout}, GEMMs alone"] = make
+            makers[f"{humming} {layout}, GEMMs alone"] = make
     timings = []
     for kernel, make in makers.items():
         try:
@@ -106,22 +103,10 @@ def _torch_gemms(weights: Sequence[torch.Tensor]) -> Prepare:
 
 def humming_gemms(setting: Setting, layout: str, weights: Sequence[torch.Tensor]) -> Prepare:
     from humming.config import GemmType
-    from humming.layer import HummingLayer
     from humming.testing.data import generate_moe_tensors
     from humming.tune import get_heuristics_config
 
-    scheme = setting.scheme
-    config: dict[str, Any] = {"dtype": "uint4", "has_zero_point": scheme.zero_point}
-    if scheme.block_scale:
-        config = {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"}
-    config["group_size"], layers = scheme.group_size or 0, []
-    for weight in weights:
-        experts, n, k = weight.shape
-        layers.append(
-            HummingLayer(n, k, dict(config), None, 128, 128, experts, False, weight.dtype)
-        )
-        layers[-1].to(setting.device).load_from_unquantized(weight)
-        layers[-1].transform()
+    layers = [humming_layer(setting, weight) for weight in weights]
 
     def prepare(x: torch.Tensor, ids: torch.Tensor) -> Call:
         calls, kind = [], GemmType(layout)

@@ -51,7 +51,7 @@ def time_block(
             if kernel.name not in times:
                 continue
             try:
-                times[kernel.name].append(_time_kernel(kernel, linear, x, tokens))
+                times[kernel.name].append(_time_kernel(kernel, linear, x, tokens, setting))
             except Exception as error:
                 if kernel.backend or kernel is kernels[0]:
                     raise
@@ -65,8 +65,8 @@ def time_block(
 
 
 def _time_kernel(
-    kernel: Contender, linear: nn.Linear, x: torch.Tensor, tokens: list[int]
+    kernel: Contender, linear: nn.Linear, x: torch.Tensor, tokens: list[int], setting: Setting
 ) -> list[float]:
     with sprat.use_backend(kernel.backend) if kernel.backend else contextlib.nullcontext():
         copies = kernel.copies_of(linear)
-        return [time_layer(copies, x[:m], kernel.prepare) for m in tokens]
+        return [time_layer(copies, x[:m], kernel.prepare, setting.is_interleaved) for m in tokens]

@@ -1,5 +1,7 @@
 """Times a whole transformers model with random weights, before and after quantizing."""
 
+import copy
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +9,8 @@ import torch
 
 import sprat
 from sprat.cli.bench.setting import Setting
-from sprat.cli.bench.timing import time_eagerly, time_graph
-from sprat.cli.measures import size_in_bytes
+from sprat.cli.bench.timing import time_eagerly
+from sprat.cli.measures import size_in_bytes, timed_generation
 from sprat.formats.elements import dtype_name
 
 LLAMA_8B = "llama-8b"
@@ -21,8 +23,7 @@ LLAMA_8B_SHAPE = {
     "num_key_value_heads": 8,
 }
 _PREFILL_TOKENS = 2048
-# Decoding starts half way through a static cache, which leaves room for every timed step.
-_CACHE_TOKENS = 256
+_PROMPT_TOKENS, _NEW_TOKENS = 64, 128
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class ModelTiming:
     milliseconds: dict[str, float]
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def time_model(name: str, setting: Setting, backends: list[str]) -> list[ModelTiming]:
     import transformers
 
@@ -56,24 +57,16 @@ def time_model(name: str, setting: Setting, backends: list[str]) -> list[ModelTi
 
 
 def _time_steps(model: Any) -> dict[str, float]:
-    import transformers
-
+    """`sprat.optimize` gives a float model its graphs too. Only a copy is changed."""
     device, config = model.device, model.config
     tokens = min(_PREFILL_TOKENS, getattr(config, "max_position_embeddings", _PREFILL_TOKENS))
     prompt = torch.randint(config.vocab_size, (1, tokens), device=device)
-    context = prompt[:, : min(_CACHE_TOKENS, tokens) // 2]
-    position = torch.tensor([[context.shape[1]]], device=device)
-    cache = transformers.StaticCache(config=config, max_cache_len=_CACHE_TOKENS)
-    model(context, past_key_values=cache)
-
-    def decode() -> None:
-        model(prompt[:, :1], past_key_values=cache, position_ids=position)
-
-    def prefill() -> None:
-        model(prompt, use_cache=False, logits_to_keep=1)
-
-    times = {"decode, eager": time_eagerly(decode, device)}
-    if device.type == "cuda":
-        times["decode, CUDA graph"] = time_graph(decode)
-    times[f"prefill of {tokens}"] = time_eagerly(prefill, device)
-    return {step: microseconds / 1e3 for step, microseconds in times.items()}
+    context, count = prompt[:, : min(_PROMPT_TOKENS, tokens // 2)], min(_NEW_TOKENS, tokens // 2)
+    times = {"a token": 1e3 / timed_generation(model, context, count // 4)[1]}
+    model = sprat.optimize(copy.deepcopy(model, {id(p): p for p in model.parameters()}))
+    start = time.perf_counter()
+    timed_generation(model, context, 4)
+    times["first call, optimized"] = 1e3 * (time.perf_counter() - start)
+    times["a token, optimized"] = 1e3 / timed_generation(model, context, count)[1]
+    prefill = time_eagerly(lambda: model(prompt, use_cache=False, logits_to_keep=1), device)
+    return times | {f"prefill of {tokens}": prefill / 1e3}

@@ -1,16 +1,18 @@
 """Other people's kernels for a format, where they can run here."""
 
 import functools
-import importlib.metadata
-import importlib.util
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from sprat.cli.bench.humming import humming_layer, humming_name
 from sprat.cli.bench.setting import Contender, Setting, copy_count
 from sprat.cli.bench.timing import Layer
 from sprat.formats.by_token import quantize_activations
+from sprat.formats.elements import Element
+
+_BLOCK = 128
 
 
 def peers(setting: Setting) -> list[Contender]:
@@ -18,9 +20,11 @@ def peers(setting: Setting) -> list[Contender]:
     found = []
     if scheme.format == "w4a16" and setting.dtype == torch.bfloat16 and scheme.group_size:
         found.append(Contender("torch int4", functools.partial(_torch_int4_copies, setting)))
-    if scheme.format == "w4a16" and on_gpu and importlib.util.find_spec("humming"):
-        name = f"Humming {importlib.metadata.version('humming-kernels')}"
+    if name := humming_name(setting):
         found.append(Contender(name, functools.partial(_humming_copies, setting)))
+    if scheme.format == "fp8-block" and on_gpu:
+        in_blocks = functools.partial(_torch_block_copies, setting)
+        found.append(Contender("torch _scaled_mm, GEMM alone", in_blocks, prepare=_input_in_blocks))
     prepare = functools.partial(_eight_bit_input, setting)
     for name in {"w8a8": ["_int_mm"], "fp8": ["_scaled_mm", "_scaled_mm fast"] * on_gpu}.get(
         scheme.format, []
@@ -49,6 +53,22 @@ def _torch_eight_bit_copies(setting: Setting, fast_sums: bool, linear: nn.Linear
     return [layer(values.clone().T) for _ in range(copy_count(linear, 8))]
 
 
+def _input_in_blocks(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    x = F.pad(x, (0, 0, 0, -len(x) % 4))  # cuBLAS takes tokens in fours.
+    values, scales = quantize_activations(x.unflatten(1, (-1, _BLOCK)), Element.E4M3)
+    return values.flatten(1), scales.squeeze(2).T.contiguous().T
+
+
+def _torch_block_copies(setting: Setting, linear: nn.Linear) -> list[Layer]:
+    values, _ = quantize_activations(linear.weight, Element.E4M3)
+    scales = torch.rand([size // _BLOCK for size in values.shape], device=values.device) / 1000
+
+    def layer(weight: torch.Tensor) -> Layer:
+        return lambda x: torch._scaled_mm(x[0], weight, x[1], scales.T, out_dtype=setting.dtype)
+
+    return [layer(values.clone().T) for _ in range(copy_count(linear, 8))]
+
+
 def _torch_int4_copies(setting: Setting, linear: nn.Linear) -> list[Layer]:
     """Random codes: the time does not depend on which they are."""
     (n, k), group, device = linear.weight.shape, setting.scheme.group_size, setting.device
@@ -69,18 +89,5 @@ def _torch_int4_copies(setting: Setting, linear: nn.Linear) -> list[Layer]:
 
 
 def _humming_copies(setting: Setting, linear: nn.Linear) -> list[Layer]:
-    from humming.layer import HummingLayer
-
-    def layer() -> Layer:
-        config = {
-            "dtype": "uint4",
-            "group_size": setting.scheme.group_size or 0,
-            "has_zero_point": setting.scheme.zero_point,
-        }
-        n, k = linear.weight.shape
-        made = HummingLayer(shape_n=n, shape_k=k, weight_config=config, torch_dtype=setting.dtype)
-        made.to(setting.device).load_from_unquantized(linear.weight)
-        made.transform()
-        return made  # type: ignore[no-any-return]
-
-    return [layer() for _ in range(copy_count(linear, 4))]
+    count = copy_count(linear, setting.scheme.element.bits)
+    return [humming_layer(setting, linear.weight) for _ in range(count)]

@@ -17,6 +17,7 @@ class Setting:
     scheme: Scheme
     device: torch.device
     dtype: torch.dtype
+    is_interleaved: bool = False
 
     def options(self) -> dict[str, Any]:
         """For quantizing random weights, whose quality does not matter."""

@@ -17,9 +17,15 @@ _MOST_IDLE_BYTES = 2 << 30
 
 
 def time_layer(
-    copies: Sequence[Layer], x: torch.Tensor, prepare: Callable[[torch.Tensor], Any]
+    copies: Sequence[Layer],
+    x: torch.Tensor,
+    prepare: Callable[[torch.Tensor], Any],
+    is_interleaved: bool = False,
 ) -> float:
-    """Microseconds a call on `prepare(x)`, taking the copies of a layer in turn."""
+    """Microseconds a call on `prepare(x)`, taking the copies of a layer in turn.
+
+    If they are interleaved, each call comes after a small kernel of torch's, whose time counts.
+    """
     inputs = prepare(x)
     if not x.is_cuda:
         turns = itertools.cycle(copies)
@@ -29,6 +35,8 @@ def time_layer(
 
     def work() -> None:
         for call in range(calls):
+            if is_interleaved:
+                x.neg_()
             copies[call % len(copies)](inputs)
 
     return time_graph(work) / calls
