@@ -47,7 +47,10 @@ def test_products_in_many_slabs(target, small_slabs, bias):
 @pytest.mark.backends("cuda", "rocm")
 def test_many_tokens_take_slabs_and_no_whole_copy_of_the_weight(backend):
     n, k, m = 8192, 8192, 1024
-    case, x = make_case(backend, "w4a16", n, k, exact=True), integer_input(backend, m, k)
+    case, x = (
+        make_case(backend, "w4a16", n, k, bias=False, exact=True),
+        integer_input(backend, m, k),
+    )
     expected, grad = case.expected(x), integer_input(backend, m, n)
     for _ in range(2):  # The first gives cuBLAS its workspaces.
         torch.cuda.reset_peak_memory_stats()

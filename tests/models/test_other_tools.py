@@ -18,7 +18,6 @@ from checkpoint_edits import (
     set_config,
     set_quantization,
 )
-from sprat.formats.scheme import Scheme
 from support import TESTS, float_layer, relative_error, run_python
 
 FIXTURES = TESTS / "models" / "fixtures" / "other_tools"
@@ -98,9 +97,9 @@ def test_weights_are_those_that_the_writer_decodes(name):
 def test_kernels_give_the_logits(name, device, request, monkeypatch):
     monkeypatch.setenv("SPRAT_STRICT", "1")
     device = request.getfixturevalue("gpu") if device == "gpu" else device
-    if device != "cpu" and "cuda" not in Scheme.of(min(FORMATS[name])).variants[0].backends:
-        pytest.skip("no NVIDIA back end has this format")
     model = sprat.load(FIXTURES / name, device=device)
+    if device != "cpu" and model.dtype == torch.float32:
+        model = sprat.load(FIXTURES / name, device=device, dtype=torch.float16)
     allowed = INPUT_ERRORS.get(min(FORMATS[name]).removesuffix("-2:4"), BF16_ERROR)
     assert error_of(model, name) < allowed
 

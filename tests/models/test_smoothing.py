@@ -88,6 +88,7 @@ def test_a_format_that_needs_calibration_asks_for_it(format, tmp_path, capsys):
     with pytest.raises(ValueError, match=f"{format} ruins most models"):
         sprat.SpratConfig(format)
     command = ["quantize", str(tmp_path / "floats"), str(tmp_path / "out"), "--format", format]
+    command += ["--device", "cpu"]  # A GPU may break a tie between two scales the other way.
     assert main(command) == 1 and "--no-calibration" in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["floats"] and main([*command, "--no-calibration"]) == 0
     loaded = transformers.AutoModelForCausalLM.from_pretrained(

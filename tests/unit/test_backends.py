@@ -22,8 +22,8 @@ def layer_of():
 
 
 def test_the_public_api_is_this_and_no_more():
-    names = """Embedding Experts Linear QuantizedWeight SpratConfig backends explain export formats
-        load ops quantize save shard use_backend"""
+    names = """Embedding Experts Linear QuantizedWeight SpratConfig backends batch_invariant explain
+        export formats load ops optimize quantize save shard use_backend"""
     assert sprat.__all__ == names.split()
     names = """QuantizedActivations SparseActivations compress_2_4 decompress_2_4
         dequantize_tinygemm linear quantize_activations sparse_linear sparsify_activations

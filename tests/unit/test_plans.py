@@ -34,7 +34,8 @@ def test_the_schedule_tests_reach_every_tile_and_every_way_to_divide_the_work(sc
     paths = set().union(*map(paths_of, plans))
     every = candidates("sm90a", WeightSpec.of(scheme, 8192, 8192), 4096)
     assert {plan.tokens for plan in plans} == {8, 16, *every["tokens"]}
-    assert len([path for path in paths if path[0] == "cuda"]) == 8
+    core_tiles = 3 if scheme.format in ("fp8-block", "w4afp8") else 4
+    assert len([path for path in paths if path[0] == "cuda"]) == 2 * core_tiles
     assert len([path for path in paths if isinstance(path, str)]) == 5
     assert len({plan.split_k for plan in plans}) >= 6
 

@@ -33,16 +33,27 @@ class TableLookUp : public DecoderDefaults<Atom<Half::kElement>, 4> {
   const ByteTables* tables_;
 };
 
-// The same, times the scale.
+// The same, times the scale, which is in two halves so that it adds no rounding of its own.
 template <class Half>
 class TableDecoder : public TableLookUp<Half> {
  public:
   static constexpr bool kScalesAccumulators = false;
 
-  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
-    return pair_bits(__hmul2(as_pair<Half>(TableLookUp<Half>::reg(words, reg)),
-                             of_channel<Half>(Half::round(this->scales), reg)));
+  SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* record, const uint8_t* zeros) {
+    TableLookUp<Half>::load_group(gemm, record, zeros);
+    high_ = Half::round(this->scales);
+    const float2 rounded = Half::widen(high_);
+    low_ = Half::round({this->scales.x - rounded.x, this->scales.y - rounded.y});
   }
+
+  SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
+    const auto values = as_pair<Half>(TableLookUp<Half>::reg(words, reg));
+    return pair_bits(__hfma2(values, of_channel<Half>(high_, reg),
+                             __hmul2(values, of_channel<Half>(low_, reg))));
+  }
+
+ private:
+  typename Half::Pair high_, low_;
 };
 
 template <class Half>

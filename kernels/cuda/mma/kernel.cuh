@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Decoder, int TileNumber = 0>
 void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
-  if constexpr (TileNumber + 1 < std::size(kTiles)) {
+  if constexpr (TileNumber + 1 < std::size(kTiles) - Decoder::kScalesAccumulators) {
     if (plan.tile != TileNumber) {
       return launch<Decoder, TileNumber + 1>(gemm, plan, workspace, context);
     }

@@ -29,9 +29,10 @@ struct Tile {
 
 constexpr Tile kTiles[] = {{8, 2}, {16, 2}, {32, 2}, {64, 1}};
 
-// Those with as many slices add in the same order.
+// The last adds in another order than the rest, and has no registers for FP8's scaled promotions.
 inline std::span<const Tile> tiles_for(const Gemm& gemm) {
-  return {kTiles, std::size(kTiles) - gemm.is_batch_invariant};
+  const bool scales_sums = is_fp8(gemm.input_element) && gemm.layout.groups;
+  return {kTiles, std::size(kTiles) - (gemm.is_batch_invariant || scales_sums)};
 }
 
 // 7.5 has no asynchronous copies to keep in flight, and 64 KB of shared memory. 8.6 has 99 KB.

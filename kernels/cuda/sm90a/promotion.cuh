@@ -18,6 +18,7 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   constexpr int kStrips = kTile.strips(), kStep = Atom::kInputs, kSteps = kKTiles * Span / kStep;
   constexpr int kPartTokens = kTile.tokens == 256 ? 128 : kTile.tokens;
   constexpr int kStripParts = kTile.tokens / kPartTokens, kParts = kStrips * kStripParts;
+  constexpr int kChunks = ceil_div(Span, kChunkInputs);
   constexpr int kSumSets = kPartTokens <= 48 ? kParts : 1;
   static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
 
@@ -33,17 +34,6 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
     if (has_second) stages.ring.wait_until_filled(), stages.ring.advance();
     const auto second =
         stages.first_stage.of_stage(kKTiles == 2 ? __shfl_sync(~0u, second_stage, 0) : 0);
-    typename Decoder::LaneWords words[kStrips][2 * kKTiles];
-#pragma unroll
-    for (int index = 0; index < 2 * kStrips; ++index) {
-      const int strip = index / 2, chunk = index % 2;
-      operands.template load_words<Decoder>(words[strip][chunk], chunk * kChunkInputs, strip);
-      if constexpr (kKTiles == 2) {
-        second.template load_words<Decoder>(words[strip][2 + chunk], chunk * kChunkInputs, strip);
-#pragma unroll
-        for (int word = 0; word < 4; ++word) words[strip][2 + chunk][word] &= -uint32_t{has_second};
-      }
-    }
     Decoder decoders[kStrips];
     float sums[kSumSets][kPartTokens / 2];
     const auto promote_part = [&](int part) {
@@ -57,8 +47,22 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
       }
       if (part + kSumSets < kParts) pin(totals[strip]);
     };
+    // Unrolled, several groups' sums would be in registers at once.
+#pragma unroll 1
+    for (unsigned first = 0; first < kTileK; first += Span) {
+      typename Decoder::LaneWords words[kStrips][kKTiles * kChunks];
 #pragma unroll
-    for (int first = 0; first < kTileK; first += Span) {
+      for (int index = 0; index < kChunks * kStrips; ++index) {
+        const int strip = index / kChunks, chunk = index % kChunks;
+        operands.template load_words<Decoder>(words[strip][chunk], first + chunk * kChunkInputs,
+                                              strip);
+        if constexpr (kKTiles == 2) {
+          second.template load_words<Decoder>(words[strip][2 + chunk], chunk * kChunkInputs, strip);
+#pragma unroll
+          for (int word = 0; word < 4; ++word)
+            words[strip][2 + chunk][word] &= -uint32_t{has_second};
+        }
+      }
       typename Atom::Operand weights[kStrips][kSteps];
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
@@ -67,8 +71,8 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
           operands.load_group(decoders[strip], first, strip);
 #pragma unroll
           for (int step = 0; step < kSteps; ++step) {
-            const int input = first + step * kStep;
-            decode(decoders[strip], words[strip][input / kChunkInputs],
+            const unsigned input = first + step * kStep;
+            decode(decoders[strip], words[strip][step * kStep / kChunkInputs],
                    input % kChunkInputs / kStep, weights[strip][step]);
             pin(weights[strip][step]);
           }
@@ -77,17 +81,17 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
         begin_multiplies();
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          const int input = first + step * kStep;
+          const unsigned input = first + step * kStep;
           const int token = part % kStripParts * kPartTokens;
-          const uint64_t x = input < kTileK ? operands.x_descriptor(input, token)
-                                            : second.x_descriptor(input - kTileK, token);
+          const uint64_t x = step * kStep < kTileK ? operands.x_descriptor(input, token)
+                                                   : second.x_descriptor(input - kTileK, token);
           multiply_add<Atom>(Width<kPartTokens>{}, sums[part % kSumSets], weights[strip][step], x,
                              input % kChunkInputs / kStep, step == 0);
         }
         commit_multiplies();
       }
       const bool is_last = first + Span == kTileK;
-      if (is_last) fence_async_proxy();
+      fence_async_proxy();
       if (kTile.has_input_scales && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
       if constexpr (kSumSets == 2) wait_for_multiplies<1>(), promote_part(0);
       wait_for_multiplies<0>();

@@ -30,9 +30,9 @@ def may_take_slabs(backend: str, x: torch.Tensor) -> bool:
 
 
 def suits_slabs(spec: WeightSpec) -> bool:
-    """The others' kernels do less arithmetic than a float GEMM."""
-    scheme = spec.scheme
-    return not (scheme.input_element or scheme.input_block_scale or scheme.is_sparse)
+    """The others' kernels do less arithmetic. At odd sizes, cuBLAS is slow and rounds twice."""
+    scheme, is_odd = spec.scheme, spec.out_features % 8 or spec.in_features % 8
+    return not (is_odd or scheme.input_element or scheme.input_block_scale or scheme.is_sparse)
 
 
 @contextlib.contextmanager
