@@ -19,7 +19,7 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   constexpr int kPartTokens = kTile.tokens == 256 ? 128 : kTile.tokens;
   constexpr int kStripParts = kTile.tokens / kPartTokens, kParts = kStrips * kStripParts;
   constexpr int kChunks = ceil_div(Span, kChunkInputs);
-  constexpr int kSumSets = kPartTokens <= 48 ? kParts : 1;
+  constexpr int kSumSets = kPartTokens <= 48 && !(Atom::kSparse && kTile.tokens == 16) ? kParts : 1;
   static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
 
   int unreleased = -1;  // The inputs' scales are read from a stage until its sums are promoted.
