@@ -92,6 +92,17 @@ def test_hooks_and_gradients_are_kept():
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
+def test_adapters_can_be_added_and_merged_afterwards():
+    peft, found = pytest.importorskip("peft"), []
+    for model in llama_pair():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["k_proj", "up_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(model, config)
+        found.append([logits_of(adapted), logits_of(adapted.merge_and_unload())])
+        found[-1].append(logits_of(model.dequantize()))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_an_mlp_that_does_more_is_merged_but_not_fused():
     class Halved(transformers.models.llama.modeling_llama.LlamaMLP):
         def forward(self, x):

@@ -157,7 +157,8 @@ class _Step:
             return None
         try:
             outputs, self.can_be_recorded = self.resources.recorder.try_out(self._run)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        # A block that asks more of its cache than an update raises the second.
+        except (torch._dynamo.exc.TorchDynamoException, AttributeError) as error:
             _logger.warning("sprat: the model's blocks run uncompiled: %.300s", error)
             self.resources.compiles = False
             outputs, self.can_be_recorded = self.resources.recorder.try_out(self._run)
