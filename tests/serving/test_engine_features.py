@@ -42,7 +42,7 @@ def test_gates_are_fused_and_batch_invariance_follows_vllms_switch(tmp_path, mon
     monkeypatch.setattr(invariance, "plan", 0)
     with engine(tmp_path) as llm:
         mlp = model_in(llm).model.layers[0].mlp
-        assert isinstance(mlp.act_fn, torch.nn.Identity) and invariance.plan
+        assert isinstance([*mlp.act_fn.modules()][-1], torch.nn.Identity) and invariance.plan
         ours = model.to(DEVICE).model.layers[0].mlp
         both = torch.cat([ours.gate_proj.dequantize(), ours.up_proj.dequantize()])
         assert torch.equal(mlp.gate_up_proj.weight, both)

@@ -109,6 +109,14 @@ def offloads_weights(vllm_config: Any) -> bool:
     return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
 
 
+def path_of_silu(mlp: nn.Module) -> str | None:
+    """Newer MLPs wrap it, for layers whose inputs vLLM quantizes."""
+    module: Any = mlp._modules.get("act_fn")
+    is_wrapped = type(module).__name__ == "ActAndMulQuant"
+    is_silu = type(module.act if is_wrapped else module) is __getattr__("SiluAndMul")
+    return "act_fn" + ".act" * is_wrapped if is_silu else None
+
+
 def is_batch_invariant() -> bool:
     return bool(importlib.import_module("vllm.envs").VLLM_BATCH_INVARIANT)
 
