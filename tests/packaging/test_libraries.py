@@ -90,8 +90,8 @@ def test_the_core_uses_int4_fp8_and_sparse_tensor_cores(architecture, instructio
 
 
 def test_the_hopper_add_on_holds_wgmma_and_tma():
-    dense = ["HGMMA.64x256x16", "IGMMA.64x256x32", "QGMMA.64x256x32"]
-    sparse = ["HGMMA.SP.64x256x32", "IGMMA.SP.64x256x64", "QGMMA.SP.64x256x64"]
+    dense = ["HGMMA.64x256x16", "IGMMA.64x256x32", "QGMMA.64x128x32"]
+    sparse = ["HGMMA.SP.64x256x32", "IGMMA.SP.64x256x64", "QGMMA.SP.64x128x64"]
     assert not missing_instructions("sm90a", [*dense, *sparse, "UTMALDG", "UBLKCP"])
 
 

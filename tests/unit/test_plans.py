@@ -16,7 +16,7 @@ def test_every_plan_is_one_that_the_kernels_can_run(scheme):
     for (_, n, k), plan in zip(problems, plans_for(scheme, problems), strict=True):
         k_tiles = -(-k // 128)
         assert max(plan.workspace, plan.core.workspace) <= 32 << 20
-        assert plan.stages >= 2 and plan.shared_bytes <= 227 << 10
+        assert 2 <= plan.window <= plan.stages and plan.shared_bytes <= 227 << 10
         assert plan.split_k <= k_tiles and plan.core.split_k <= 2 * k_tiles
         assert -(-n // 128) % plan.multicast == 0
         if plan.split_k > 1:
@@ -45,12 +45,16 @@ def test_very_many_small_tiles_are_dealt_in_even_waves():
     assert (plan.tokens, plan.tiles, plan.clusters, plan.stream_k_tiles) == (16, 401, 201, 0)
 
 
-def test_rings_are_shorter_than_they_could_be_where_two_ctas_fit():
-    lone, in_twos = plans_for(Scheme.of("w4a16"), [(1, 3584, 18944), (16, 28672, 4096)])
-    assert (lone.clusters * lone.split_k, lone.stages) == (112, 8)
-    assert (in_twos.clusters, in_twos.stages) == (224, 7)
-    for plan in (lone, in_twos):
-        assert (228 << 10) / 3 < plan.shared_bytes < 96 << 10
+def test_a_few_megabytes_are_on_their_way_however_many_ctas_ask():
+    few, many = plans_for(Scheme.of("w4a16"), [(1, 4096, 4096), (1, 28672, 4096)])
+    for plan in (few, many):
+        assert 3e6 < plan.clusters * plan.split_k * plan.window * 8192 < 6e6
+    assert many.window < few.window < few.stages
+
+
+def test_ctas_that_would_all_ask_one_stack_of_memory_keep_the_whole_ring_in_flight():
+    [plan] = plans_for(Scheme.of("w4a16"), [(1, 27648, 5120)])
+    assert plan.split_k == 1 and plan.window == plan.stages > 4
 
 
 def test_the_timings_are_of_todays_plans():

@@ -13,7 +13,7 @@ constexpr sm90a::Machine kH100{{90, 132, 228 << 10}, {0, 132, 132, 117, 120, 110
 struct Candidate {
   double estimate;
   int64_t tokens, split_k, multicast, clusters, stream_k_tiles, stages, tiles, shared_bytes,
-      workspace;
+      workspace, window;
 };
 
 Gemm gemm_of(const SpratWeight& weight, int64_t m) {
@@ -47,8 +47,9 @@ extern "C" int sm90a_candidates(const SpratWeight* weight, int64_t m, const doub
               plan.stream_k_tiles,
               plan.stages,
               plan.grid(gemm).count(),
-              sm90a::SharedLayout(tile, gemm, plan.stages, plan.split_k).bytes,
-              sm90a::fixup_bytes(plan)};
+              sm90a::SharedLayout(plan, gemm, plan.stages).bytes,
+              sm90a::fixup_bytes(plan),
+              plan.window};
   }
   return plans.size();
 }
@@ -67,7 +68,8 @@ extern "C" int cuda_candidates(const SpratWeight* weight, int64_t m, const doubl
               0,
               plan.grid(gemm).count(),
               0,
-              plan.partial_bytes(gemm)};
+              plan.partial_bytes(gemm),
+              0};
   }
   return plans.size();
 }

@@ -14,7 +14,8 @@ from sprat.formats.spec import WeightSpec
 
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "kernels"
-_FIELDS = "tokens split_k multicast clusters stream_k_tiles stages tiles shared_bytes workspace"
+_FIELDS = """tokens split_k multicast clusters stream_k_tiles stages
+tiles shared_bytes workspace window"""
 _CANDIDATE = np.dtype([("estimate", "f8"), *((name, "i8") for name in _FIELDS.split())])
 _MOST_CANDIDATES = 256
 

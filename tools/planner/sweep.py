@@ -40,13 +40,15 @@ def likely_plans(problem: Problem) -> dict[str, int]:
 
 
 def time_plan(problem: Problem, plan: int, x: torch.Tensor, copies: list[torch.Tensor]) -> float:
-    """As `sprat bench` times a layer, with fewer replays and no rest."""
+    """As `sprat bench` times a layer, with no rest. Every other call is interleaved."""
     fields, graph = problem.spec.fields(), torch.cuda.CUDAGraph()
     call = functools.partial(torch.ops.sprat.linear, x, plan=plan)
     count = max(12, len(copies)) if problem.m <= 256 else 4
     call(copies[0], None, problem.backend, fields, 0)
     graph.capture_begin()
-    for packed in itertools.islice(itertools.cycle(copies), count):
+    for turn, packed in enumerate(itertools.islice(itertools.cycle(copies), count)):
+        if turn % 2:
+            x.neg_()
         call(packed, None, problem.backend, fields, 0)
     graph.capture_end()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]

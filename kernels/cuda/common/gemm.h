@@ -21,6 +21,8 @@ struct ByteTables {
   }
 };
 
+constexpr int kPairTableBytes = kTableValues * kTableValues * kWarpThreads * 4;
+
 // How a plan divides the tokens: into `count` tiles of at most `rows`, with room for `tokens` each.
 struct TokenTiles {
   int count, rows, tokens;
@@ -121,10 +123,10 @@ struct TileGrid {
 
   SPRAT_INLINE TileIndex operator[](int tile) const {
     if (token_tiles == 1) return {tile, 0};
-    const int first = tile / (raster_group * channel_tiles) * raster_group;
-    const int height = at_most(token_tiles - first, raster_group);
-    const int within = tile - first * channel_tiles;
-    return {within / height, first + within % height};
+    const unsigned first = unsigned(tile) / (raster_group * channel_tiles) * raster_group;
+    const unsigned height = at_most(token_tiles - int(first), raster_group);
+    const unsigned within = tile - first * channel_tiles;
+    return {int(within / height), int(first + within % height)};
   }
 };
 

@@ -23,16 +23,23 @@ struct PairColumn {
   uint16_t* first;
   int stride, rows;
 
-  SPRAT_DEVICE void store(int pair, uint32_t bits) const {
-    // Streaming, or y would push x out of L2.
-    if (row_of(pair) < rows) __stcs(reinterpret_cast<uint32_t*>(at(pair)), bits);
-  }
   template <int Pairs>
-  SPRAT_DEVICE void store_all(const uint32_t (&pairs)[Pairs]) const {
+  SPRAT_DEVICE void store_all(const uint32_t (&pairs)[Pairs], int first_pair = 0) const {
 #pragma unroll
-    for (int pair = 0; pair < Pairs; ++pair) store(pair, pairs[pair]);
+    for (int pair = first_pair; pair < first_pair + Pairs; ++pair) {
+      // Streaming, or y would push x out of L2.
+      if (row_of(pair) < rows)
+        __stcs(reinterpret_cast<uint32_t*>(at(pair)), pairs[pair - first_pair]);
+    }
   }
-  SPRAT_DEVICE uint16_t* at(int pair) const { return first + int64_t{row_of(pair)} * stride; }
+  SPRAT_DEVICE uint16_t* at(int pair) const {
+    // As assembly, or the compiler spends six instructions on it.
+    uint16_t* place;
+    asm("mad.wide.u32 %0, %1, %2, %3;"
+        : "=l"(place)
+        : "r"(stride), "r"(2 * row_of(pair)), "l"(first));
+    return place;
+  }
 };
 
 // Registers have no indices, so a search finds the lot that starts at `first`.
@@ -108,9 +115,19 @@ class ChannelPairWriter {
     if (channel_ >= gemm_.n) return;
     // A path of its own, since each jump over the other's long code waits for instructions.
     if (gemm_.is_plain) {
-      uint32_t pairs[Accumulators / 2];
-      finish<true>(tokens, accumulators, token_scales, pairs);
-      return plain_column(tokens).store_all(pairs);
+      // In lots, so that the first stores drain while the rest are worked out.
+      constexpr int kLot = Accumulators % 32 ? Accumulators : 32;
+      const PairColumn column{gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
+                              tokens.end - tokens.begin};
+#pragma unroll
+      for (int first = 0; first < Accumulators; first += kLot) {
+        uint32_t pairs[kLot / 2];
+        finish<true>(
+            tokens, accumulators + first,
+            [&](int row) { return token_scales(row_of(first / 2) + row); }, pairs);
+        column.store_all(pairs, first / 2);
+      }
+      return;
     }
     for_each_lot(
         accumulators, [&]<int Lot>(int first, const typename Atom::Accumulator(&lot)[Lot]) {
@@ -123,14 +140,14 @@ class ChannelPairWriter {
         });
   }
 
-  template <bool IsPlain, int Accumulators>
-  SPRAT_DEVICE void finish(Range tokens,
-                           const typename Atom::Accumulator (&accumulators)[Accumulators],
-                           auto token_scales, uint32_t (&pairs)[Accumulators / 2]) const {
+ private:
+  template <bool IsPlain, int Pairs>
+  SPRAT_DEVICE void finish(Range tokens, const typename Atom::Accumulator* accumulators,
+                           auto token_scales, uint32_t (&pairs)[Pairs]) const {
     const bool has_token_scales = has_token_scales_of<Decoder>(gemm_);
-    float values[Accumulators];
+    float values[2 * Pairs];
 #pragma unroll
-    for (int at = 0; at < Accumulators; at += 4) {
+    for (int at = 0; at < 2 * Pairs; at += 4) {
       const float2 scales = has_token_scales ? token_scales(row_of(at / 2)) : float2{1, 1};
       values[at] = even_(accumulators[at], scales.x);
       values[at + 1] = odd_(accumulators[at + 2], scales.x);
@@ -148,12 +165,6 @@ class ChannelPairWriter {
     }
   }
 
-  SPRAT_DEVICE PairColumn plain_column(Range tokens) const {
-    return {gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
-            channel_ < gemm_.n ? tokens.end - tokens.begin : 0};
-  }
-
- private:
   template <int Pairs>
   SPRAT_DEVICE void store(Range tokens, const uint32_t (&pairs)[Pairs]) const {
     if (is_transposed(gemm_)) return store_transposed(tokens, pairs);

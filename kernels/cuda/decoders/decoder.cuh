@@ -6,7 +6,7 @@
 //   kAccumulatorFactor    what the final accumulators must be multiplied by
 //   scales        with kScalesAccumulators, the two channels' scales that `promote` is to apply
 //
-// and may name others to take its place: see `ForFewTokens` and `ForInt4Cores`.
+// and may name others to take its place: see `ForFewTokens` and those after it.
 #pragma once
 
 #include "cuda/common/atom.h"
@@ -66,6 +66,10 @@ SPRAT_DEVICE void promote(const Decoder& decoder, Accumulator* totals, const Acc
 // For a mainloop that can scale each group's accumulators, which is cheaper with few tokens.
 template <class Decoder>
 struct ForFewTokens : std::type_identity<Decoder> {};
+
+// For a kernel that has room for a table in shared memory, and fills it.
+template <class Decoder>
+struct ForSharedTable : std::type_identity<Decoder> {};
 
 // For a GPU whose tensor cores take int4.
 template <class Decoder>

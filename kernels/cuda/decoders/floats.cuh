@@ -103,4 +103,25 @@ class GroupedFloatDecoder : public FloatBits<Half, Element> {
   float2 scales_;
 };
 
+// The same, with the weights left unscaled.
+template <class Half, int Element>
+class FloatAccumulatorScaler : public FloatDecoder<Half, Element> {
+ public:
+  static constexpr bool kScalesAccumulators = true;
+  static constexpr int kScaleBytes = 4;
+  float2 scales;
+
+  SPRAT_DEVICE void load_group(const Gemm&, const uint8_t* record, const uint8_t*) {
+    // The epilogue is still that of the decoder that this stands in for.
+    constexpr float kFactor = FloatDecoder<Half, Element>::kAccumulatorFactor /
+                              GroupedFloatDecoder<Half, Element>::kAccumulatorFactor;
+    const float2 pair = *reinterpret_cast<const float2*>(record);
+    scales = {pair.x * kFactor, pair.y * kFactor};
+  }
+};
+
+template <class Half, int Element>
+struct ForFewTokens<GroupedFloatDecoder<Half, Element>>
+    : std::type_identity<FloatAccumulatorScaler<Half, Element>> {};
+
 }  // namespace sprat::cuda

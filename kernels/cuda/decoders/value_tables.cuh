@@ -6,7 +6,47 @@
 namespace sprat::cuda {
 
 // The table stays in registers. A byte permute looks four codes up in eight of its bytes.
-template <class Half>
+struct RegisterTable {
+  SPRAT_DEVICE static uint32_t pair(const ByteTables& tables, uint32_t word, int byte) {
+    const uint32_t indices = (word & 0x77777777) >> byte / 2 * 16;
+    const uint32_t is_upper = permute_bytes(word << 4, word, byte / 2 ? 0xfbea : 0xd9c8);
+    const auto bytes_of = [&](const uint32_t* table) {
+      return select_bits(is_upper, permute_bytes(table[2], table[3], indices),
+                         permute_bytes(table[0], table[1], indices));
+    };
+    return __byte_perm(bytes_of(tables.low), bytes_of(tables.high), byte % 2 ? 0x7362 : 0x5140);
+  }
+};
+
+// The values of every two codes, once for each lane so that no loads meet on a bank. It takes two
+// instructions for a pair, where registers take five.
+class SharedTable {
+  static constexpr int kRowBytes = kPairTableBytes / 256;
+
+ public:
+  template <int Threads>
+  SPRAT_DEVICE static void fill(const ByteTables& tables) {
+#pragma unroll 2
+    for (unsigned at = threadIdx.x; at < kPairTableBytes / sizeof(uint4); at += Threads) {
+      const uint32_t values = RegisterTable::pair(tables, at * sizeof(uint4) / kRowBytes, 0);
+      rows()[at] = {values, values, values, values};
+    }
+  }
+
+  SPRAT_DEVICE static uint32_t pair(const ByteTables&, uint32_t word, int byte) {
+    const uint32_t column = shared_address(rows()) + threadIdx.x % kWarpThreads * 4;
+    const uint32_t address = __dp4a(word, uint32_t{kRowBytes} << 8 * byte, column);
+    return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
+  }
+
+ private:
+  SPRAT_DEVICE static uint4* rows() {
+    __shared__ uint4 table[kPairTableBytes / sizeof(uint4)];
+    return table;
+  }
+};
+
+template <class Half, class Table>
 class TableLookUp : public DecoderDefaults<Atom<Half::kElement>, 4> {
  public:
   static constexpr int kScaleBytes = 4, kUsualGroup = kChunkInputs;
@@ -19,14 +59,7 @@ class TableLookUp : public DecoderDefaults<Atom<Half::kElement>, 4> {
   }
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
-    const uint32_t word = words[reg / 4], half = reg % 4 / 2;
-    const uint32_t indices = (word & 0x77777777) >> 16 * half;
-    const uint32_t is_upper = permute_bytes(word << 4, word, half ? 0xfbea : 0xd9c8);
-    const auto bytes_of = [&](const uint32_t* table) {
-      return select_bits(is_upper, permute_bytes(table[2], table[3], indices),
-                         permute_bytes(table[0], table[1], indices));
-    };
-    return __byte_perm(bytes_of(tables_->low), bytes_of(tables_->high), reg % 2 ? 0x7362 : 0x5140);
+    return Table::pair(*tables_, words[reg / 4], reg % 4);
   }
 
  private:
@@ -34,20 +67,22 @@ class TableLookUp : public DecoderDefaults<Atom<Half::kElement>, 4> {
 };
 
 // The same, times the scale, which is in two halves so that it adds no rounding of its own.
-template <class Half>
-class TableDecoder : public TableLookUp<Half> {
+template <class Half, class Table = RegisterTable>
+class TableDecoder : public TableLookUp<Half, Table> {
+  using Base = TableLookUp<Half, Table>;
+
  public:
   static constexpr bool kScalesAccumulators = false;
 
   SPRAT_DEVICE void load_group(const Gemm& gemm, const uint8_t* record, const uint8_t* zeros) {
-    TableLookUp<Half>::load_group(gemm, record, zeros);
+    Base::load_group(gemm, record, zeros);
     high_ = Half::round(this->scales);
     const float2 rounded = Half::widen(high_);
     low_ = Half::round({this->scales.x - rounded.x, this->scales.y - rounded.y});
   }
 
   SPRAT_DEVICE uint32_t reg(const uint32_t* words, int reg) const {
-    const auto values = as_pair<Half>(TableLookUp<Half>::reg(words, reg));
+    const auto values = as_pair<Half>(Base::reg(words, reg));
     return pair_bits(__hfma2(values, of_channel<Half>(high_, reg),
                              __hmul2(values, of_channel<Half>(low_, reg))));
   }
@@ -56,7 +91,10 @@ class TableDecoder : public TableLookUp<Half> {
   typename Half::Pair high_, low_;
 };
 
+template <class Half, class Table>
+struct ForFewTokens<TableDecoder<Half, Table>> : std::type_identity<TableLookUp<Half, Table>> {};
+
 template <class Half>
-struct ForFewTokens<TableDecoder<Half>> : std::type_identity<TableLookUp<Half>> {};
+struct ForSharedTable<TableDecoder<Half>> : std::type_identity<TableDecoder<Half, SharedTable>> {};
 
 }  // namespace sprat::cuda

@@ -16,6 +16,10 @@ const Machine& machine_facts(const Partition& partition, void* stream) {
   return machines.get(partition.key(), [&] {
     allow_shared_bytes<sample_kernel>(kMostSharedBytes);
     Machine machine{partition.device, {0, partition.device.multiprocessors}};
+    int device, bus_bits;
+    check(cudaGetDevice(&device));
+    check(cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, device));
+    machine.memory_stacks = ceil_div(bus_bits, 1024);
     for (int size = 2; size <= kMostSplitK; ++size) {
       const Launch launch{size, kTiles[0].threads(), kMostSharedBytes, false, size};
       cudaLaunchAttribute attributes[2];

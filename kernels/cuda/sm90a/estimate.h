@@ -15,6 +15,7 @@ struct Machine {
   Device device;
   // Clusters cannot straddle groups of multiprocessors, so some sizes leave a few unused.
   int usable_by_cluster_size[kMostSplitK + 1];
+  int memory_stacks = 5;
 };
 
 // Instructions that decode eight inputs' weights, roughly.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/launch.cuh"
+#include "cuda/decoders/value_tables.cuh"
 #include "cuda/sm90a/producer.cuh"
 #include "cuda/sm90a/split_k_reduction.cuh"
 #include "cuda/sm90a/stream_k_fixup.cuh"
@@ -10,7 +11,8 @@ namespace sprat::cuda::sm90a {
 
 template <class Decoder, int Number>
 constexpr Tile kTileOf =
-    kTiles[Number].with(ChunkShape{Decoder::kWords}, Decoder::Atom::kInput, Decoder::kInputScales);
+    kTiles[Number].with(ChunkShape{Decoder::kWords}, Decoder::Atom::kInput, Decoder::kInputScales,
+                        !std::is_same_v<typename ForSharedTable<Decoder>::type, Decoder>);
 
 template <class Decoder, Tile kTile, int Span>
 SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
@@ -18,7 +20,6 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
   const StreamKFixup<Decoder, kTile> fixup(arguments, warp, lane);
   const StagedTokenScales<Decoder, kTile> token_scales(arguments, warp, lane);
   Schedule schedule(arguments);
-  DeferredOutput<kTile> output;
   if (arguments.gemm.is_grouped()) {
     pdl_wait();
     // Brings tiles to L1 while the producer still waits for their count.
@@ -41,7 +42,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     const ChannelPairWriter<Decoder> writers[] = {writer(0), writer(kTile.strips() - 1)};
     Accumulators<Decoder, kTile> accumulators = {};
     mainloop.run(segment.k_tiles.end - segment.k_tiles.begin, place.rows.end - place.rows.begin,
-                 accumulators, output);
+                 accumulators);
     token_scales.wait();
 
     const SwappedWriter swapped(arguments.gemm, place.rows, first_channel, warp, lane);
@@ -61,14 +62,6 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
     fixup.take(segment.k_tiles.begin, accumulators);
     if constexpr (kTile.is_swapped()) {
       swapped.write_all(accumulators[0]);
-    } else if (output.kExists && arguments.gemm.is_plain) {
-      if constexpr (output.kExists) {
-        writers[0].template finish<true>(tokens, accumulators[0], token_scales.from(0),
-                                         output.pairs);
-        output.column = writers[0].plain_column(tokens);
-        output.is_waiting = schedule.has_more();
-        if (!output.is_waiting) output.store(0, 1);
-      }
     } else {
 #pragma unroll
       for (int strip = 0; strip < kTile.strips(); ++strip) {
@@ -81,12 +74,13 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
 // By number, because nvcc cannot launch a kernel that has a struct for a template argument.
 template <class Decoder, int TileNumber, int Span>
 __global__ void __launch_bounds__((kTileOf<Decoder, TileNumber>.threads()),
-                                  kTiles[TileNumber].most_resident)
+                                  (kTileOf<Decoder, TileNumber>.most_resident))
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Tile kTile = kTileOf<Decoder, TileNumber>;
   // The shuffle tells the compiler that the value is the same across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0),
             lane = threadIdx.x % kWarpThreads;
+  if (warp == kTile.consumer_warps()) prefetch_head<kTile>(arguments.head);
   const bool is_cluster = arguments.plan.cluster_size() > 1;
   // The producer finds its first tile, and asks for its weights, while the barriers are made.
   if (warp >= kTile.consumer_warps()) {
@@ -104,10 +98,14 @@ __global__ void __launch_bounds__((kTileOf<Decoder, TileNumber>.threads()),
   __syncwarp();
   if (is_cluster) arrive_at_cluster();
   signal_producer<kTile.consumer_warps()>();
+  if constexpr (kTile.table_bytes > 0)
+    SharedTable::fill<kTile.consumer_warps() * kWarpThreads>(arguments.gemm.tables);
   sync_warps<kTile.consumer_warps()>();
   if (is_cluster) wait_for_cluster();
   if constexpr (kTile.trades_registers()) take_registers<240>();
-  consume<Decoder, kTile, Span>(arguments, warp, lane);
+  using ForTile =
+      std::conditional_t<kTile.table_bytes == 0, Decoder, typename ForSharedTable<Decoder>::type>;
+  consume<ForTile, kTile, Span>(arguments, warp, lane);
 }
 
 // x as boxes of this many tokens.
@@ -137,7 +135,7 @@ void launch_tile(const Arguments& arguments, const SpratContext& context) {
   }
   if constexpr (kTileOf<Decoder, TileNumber>.exists()) {
     constexpr auto kKernel = gemm_kernel<Decoder, TileNumber, Span>;
-    allow_shared_bytes<kKernel>(kMostSharedBytes);
+    allow_shared_bytes<kKernel>(kMostSharedBytes - kTileOf<Decoder, TileNumber>.table_bytes);
     Launch{plan.ctas(), kTileOf<Decoder, TileNumber>.threads(), arguments.shared.bytes,
            /*pdl=*/true, plan.cluster_size()}(context.stream, kKernel, arguments);
   }
@@ -145,15 +143,15 @@ void launch_tile(const Arguments& arguments, const SpratContext& context) {
 
 template <class Decoder>
 void launch(const Gemm& gemm, const Plan& plan, void* workspace, const SpratContext& context) {
-  const Arguments arguments{
-      map_of_x(gemm, plan.box_rows(gemm)),
-      gemm,
-      plan,
-      plan.grid(gemm),
-      plan.tokens_taken(gemm),
-      plan.box_rows(gemm),
-      SharedLayout(tile_for(plan.tile, gemm), gemm, plan.stages, plan.split_k),
-      static_cast<uint8_t*>(workspace)};
+  const Arguments arguments{map_of_x(gemm, plan.box_rows(gemm)),
+                            head_of(gemm, plan),
+                            gemm,
+                            plan,
+                            plan.grid(gemm),
+                            plan.tokens_taken(gemm),
+                            plan.box_rows(gemm),
+                            SharedLayout(plan, gemm, plan.stages),
+                            static_cast<uint8_t*>(workspace)};
   if constexpr (Decoder::kScaleBytes > 0 && Decoder::kLeastGroup < Decoder::kUsualGroup) {
     if (gemm.groups_per_k_tile() > kTileK / Decoder::kUsualGroup)
       return launch_tile<Decoder, Decoder::kLeastGroup>(arguments, context);

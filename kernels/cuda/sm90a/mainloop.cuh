@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/decoders/decoder.cuh"
-#include "cuda/sm90a/deferred_output.cuh"
 #include "cuda/sm90a/promotion.cuh"
 #include "cuda/sm90a/swapped.cuh"
 
@@ -27,9 +26,7 @@ class Mainloop {
   SPRAT_DEVICE Mainloop(const Arguments& arguments, int warp, int lane)
       : stages_(arguments, warp, lane), warp_(warp), lane_(lane) {}
 
-  // Adds to `accumulators`, and stores the last tile's output if that is waiting.
-  SPRAT_DEVICE void run(int k_tiles, int tokens, TileAccumulators& accumulators,
-                        DeferredOutput<kTile>& output) {
+  SPRAT_DEVICE void run(int k_tiles, int tokens, TileAccumulators& accumulators) {
     if constexpr (kTile.is_swapped()) {
       tokens = __shfl_sync(~0u, tokens, 0);
       k_tiles = run_swapped<true>(stages_, k_tiles, tokens, warp_, lane_, accumulators);
@@ -41,7 +38,7 @@ class Mainloop {
     } else if constexpr (kTile.is_elastic()) {
       run_narrowest(k_tiles, __shfl_sync(~0u, tokens, 0), accumulators);
     } else {
-      run_by_warpgroup(k_tiles - run_while_storing(k_tiles, accumulators, output), accumulators);
+      run_by_warpgroup(k_tiles, accumulators);
     }
   }
 
@@ -49,35 +46,16 @@ class Mainloop {
   // A lone batch would be overwritten while it is read, so a K tile has two or more.
   static constexpr int kBatch = at_most(kTile.batch, at_most(Span, kChunkInputs) / kStep);
 
-  // Returns how many of the K tiles it took, which is never all.
-  SPRAT_DEVICE int run_while_storing(int k_tiles, TileAccumulators& accumulators,
-                                     DeferredOutput<kTile>& output) {
-    constexpr int kKTiles = DeferredOutput<kTile>::kKTiles;
-    int done = 0;
-    if constexpr (DeferredOutput<kTile>::kExists) {
-      if (output.is_waiting && k_tiles > kKTiles) {
-        int batch = 0;
-        run_by_warpgroup<kKTiles>(done = kKTiles, accumulators, [&] {
-          output.store(batch++, kKTiles * kTileK / (kBatch * kStep));
-        });
-      } else if (output.is_waiting) {
-        output.store(0, 1);
-      }
-      output = {};  // Frees its registers.
-    }
-    return done;
-  }
-
   // The accumulators are still zeros.
   template <int Number = 0>
   SPRAT_DEVICE void run_narrowest(int k_tiles, int tokens, TileAccumulators& accumulators) {
-    if constexpr (Number + 1 < std::extent_v<decltype(kElasticWidths)>) {
-      constexpr int kNext = kElasticWidths[Number + 1];
+    if constexpr (Number + 1 < Tile::kWidths) {
+      constexpr int kNext = kTile.width(Number + 1);
       if (tokens <= kNext) return run_narrowest<Number + 1>(k_tiles, tokens, accumulators);
     }
-    constexpr int kWidth = kElasticWidths[Number];
+    constexpr int kWidth = kTile.width(Number);
     typename Atom::Accumulator narrow[1][kWidth / 2] = {};
-    run_by_warpgroup<1, kWidth>(k_tiles, narrow, [] {});
+    run_by_warpgroup<kWidth>(k_tiles, narrow);
     // Adding zero hides the copy from ptxas, which cannot give wgmmas of two widths one place.
 #pragma unroll
     for (int at = 0; at < kWidth / 2; ++at) {
@@ -86,15 +64,11 @@ class Mainloop {
   }
 
   // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
-  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, TileAccumulators& accumulators) {
-    run_by_warpgroup<1>(k_tiles, accumulators, [] {});
-  }
-
-  template <int Unrolled, int Tokens = kTile.tokens>
-  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, auto& accumulators, auto during_each_batch) {
+  template <int Tokens = kTile.tokens>
+  SPRAT_DEVICE void run_by_warpgroup(int k_tiles, auto& accumulators) {
     int previous_stage = -1, stage = -1;
     pin_accumulators(accumulators);
-#pragma unroll Unrolled
+#pragma unroll 1
     do {
       Stage operands = stages_.first_stage;
       Decoder decoders[kStrips];
@@ -130,7 +104,6 @@ class Mainloop {
         if (new_stage) fence_async_proxy();
         if (new_stage && previous_stage >= 0) stages_.ring.emptied(previous_stage).arrive();
         if ((first + kBatch * kStep) % kTile.stage_inputs() == 0) stages_.ring.advance();
-        during_each_batch();
       }
     } while (--k_tiles > 0);
     wait_for_multiplies<0>();

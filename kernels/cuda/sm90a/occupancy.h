@@ -1,5 +1,6 @@
-// How much of a multiprocessor a plan's CTAs take. What they leave lets the next kernel start
-// by PDL, with effects that the estimate cannot foresee, so these rules come from timings.
+// How much of a multiprocessor, and of memory's queues, a plan's CTAs take. What they leave lets
+// the next kernel start by PDL, with effects that the estimate cannot foresee, so these rules come
+// from timings.
 #pragma once
 
 #include "cuda/sm90a/estimate.h"
@@ -10,31 +11,13 @@ namespace sprat::cuda::sm90a {
 inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
   constexpr int kReservedByDriver = 1024;
   const Tile tile = tile_for(plan.tile, gemm);
-  const int room = device.shared_bytes / plan.resident - kReservedByDriver;
+  const int room = device.shared_bytes / plan.resident - kReservedByDriver - tile.table_bytes;
   int stages = kMostStages;
-  while (SharedLayout(tile, gemm, stages, plan.split_k).bytes > room) --stages;
+  while (stages > 0 && SharedLayout(plan, gemm, stages).bytes > room) --stages;
   return stages;
 }
 
 inline bool has_wide_weights(const Tile& tile) { return tile.chunk.lane_words > 4; }
-
-// Where two CTAs fit, the deepest ring is not the fastest. The smallest tile's CTAs, if each
-// has a multiprocessor, are then more often joined there by another, and take a third longer.
-// CTAs that come in twos anyway lose a few percent, unless they take whole tiles of wide weights.
-inline Plan with_shorter_ring(Plan plan, const Gemm& gemm, const Device& device) {
-  constexpr int kLoneStages = 8, kEnoughBytes = 80 << 10;
-  if (plan.resident != 2) return plan;
-  const Tile tile = tile_for(plan.tile, gemm);
-  const bool is_lone = plan.ctas() <= device.multiprocessors;
-  if (is_lone && plan.tile == 0) {
-    Plan in_threes = plan;
-    in_threes.resident = 3;
-    plan.stages = at_most(plan.stages, at_least(kLoneStages, stage_count(in_threes, gemm, device)));
-  } else if (!is_lone && (plan.split_k > 1 || !has_wide_weights(tile))) {
-    plan.stages = at_most(plan.stages, ceil_div(kEnoughBytes, tile.stage_bytes()));
-  }
-  return plan;
-}
 
 // Room for the next kernel saves a microsecond or two, but its CTAs may then land two to a
 // multiprocessor. That costs more with long ranges of wide weights, and in clusters of three
@@ -78,6 +61,29 @@ inline Plan in_even_waves(const Plan& plan, const Gemm& gemm, const Device& devi
   even.stages = stage_count(even, gemm, device);
   const bool suits = 4 * even.clusters > 3 * places && 8 * even.clusters <= 7 * places;
   return suits && even.stages >= kFewestStages ? even : plan;
+}
+
+// Such CTAs all ask the same stack of memory at once, and only a deep queue keeps the others busy.
+inline bool camps_on_stacks(const Plan& plan, const Gemm& gemm, const Machine& machine) {
+  constexpr int64_t kRunBytes = 8 << 10;
+  const int odd_factor = machine.memory_stacks >> __builtin_ctz(machine.memory_stacks);
+  const int64_t panel_bytes = gemm.layout.k_tile_offset(1, 0);
+  return odd_factor > 1 && !plan.stream_k_tiles &&
+         panel_bytes % (plan.split_k * odd_factor * kRunBytes) == 0;
+}
+
+// Memory is full with a few megabytes on their way. More only queues, so that some CTAs start late
+// or fall behind, and then finish alone.
+inline Plan with_window(Plan plan, const Gemm& gemm, const Machine& machine) {
+  constexpr int64_t kBytesInAll = 4600000, kCtaBytes = 40 << 10;
+  const Tile tile = tile_for(plan.tile, gemm);
+  const int64_t bytes = at_most(kBytesInAll / plan.ctas(), kCtaBytes);
+  const int enough = at_least(int(ceil_div(bytes, tile.code_bytes())), 2);
+  const bool is_limited = tile.warpgroups == 1 && !camps_on_stacks(plan, gemm, machine);
+  plan.window = is_limited ? at_most(enough, plan.stages) : plan.stages;
+  // More would take bandwidth from the kernel that is still running.
+  plan.prefetch = gemm.is_grouped() ? 2 : tile.is_small() ? 4 : at_most(enough, 4);
+  return plan;
 }
 
 }  // namespace sprat::cuda::sm90a

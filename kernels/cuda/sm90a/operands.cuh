@@ -29,7 +29,11 @@ class Operands {
     zeros_ = kept(arguments.shared.records + Record::kZerosOffset + channel + lane_channel(lane));
     x_row_ = kept(lane % 8 * kBoxRowBytes + (lane / 8 ^ lane % 8) * 16);
     input_scales_ = kept_address<false>(arguments.shared.input_scales + 4 * lane_token(lane));
-    if (kTile.is_small()) lane_ = __shfl_sync(~0u, lane, lane);
+    // Or else it is read again from a special register, on the critical path.
+    constexpr int kWords = kTile.chunk.lane_words;
+    constexpr bool kIsTight =
+        (kTile.promotes && kWords == 8) || (kTile.tokens == 256 && kWords == 9);
+    if (kTile.is_small() || kIsTight) lane_ = __shfl_sync(~0u, lane, lane);
   }
 
   SPRAT_DEVICE Operands of_stage(int stage) const {

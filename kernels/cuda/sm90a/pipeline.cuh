@@ -6,8 +6,18 @@
 
 namespace sprat::cuda::sm90a {
 
+// Where each CTA's first codes are, in a form that takes one line of constants and no division.
+// Finding a tile in the usual way takes a cold kernel as long as a trip to memory.
+struct alignas(32) Head {
+  const uint8_t* codes;
+  int64_t panel_bytes;
+  int rank_step;  // K tiles from one CTA of a cluster to the next, in 16-bit fixed point.
+  int k_tiles;    // None, unless cluster i takes panel i.
+};
+
 struct Arguments {
   CUtensorMap x_map;
+  Head head;
   Gemm gemm;
   Plan plan;
   TileGrid grid;
@@ -70,6 +80,12 @@ class Ring {
   SPRAT_DEVICE void wait_until_filled() const { filled(stage_).wait(lap_parity_); }
   // On the first lap this asks about the phase before the first, which counts as ended.
   SPRAT_DEVICE void wait_until_emptied() const { emptied(stage_).wait(lap_parity_ ^ 1); }
+
+  // For the stage this many before. Those before the first count as filled, likewise.
+  SPRAT_DEVICE void wait_until_filled(int before) const {
+    const bool wraps = stage_ < before;
+    filled(stage_ - before + wraps * stages_).wait(lap_parity_ ^ wraps);
+  }
 
   SPRAT_DEVICE void advance() {
     if (++stage_ == stages_) stage_ = 0, lap_parity_ ^= 1;

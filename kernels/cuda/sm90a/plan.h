@@ -15,7 +15,7 @@ inline bool is_allowed(const Tile& tile, const Gemm& gemm) {
 // Calls `visit` with every plan for this tile that is worth estimating, less its stage count.
 template <class Visit>
 void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit visit) {
-  const Tile& tile = kTiles[number];
+  const Tile tile = tile_for(number, gemm);
   const int multiprocessors = machine.device.multiprocessors, k_tiles = gemm.layout.k_tiles;
   const int64_t tiles = Plan{number, 1, 1}.grid(gemm).count();
   const bool may_multicast =
@@ -72,13 +72,15 @@ inline std::vector<Plan> candidates(const Gemm& gemm, const Machine& machine) {
 }
 
 // The mean, over the tiles of experts at four quantiles of their rows.
-inline int likely_elastic_width(const LikelyRouting& likely) {
+inline int likely_elastic_width(const Tile& tile, const LikelyRouting& likely) {
   int tiles = 0, widths = 0;
   for (const double deviations : {-1.15, -0.32, 0.32, 1.15}) {
     const int rows = std::clamp(likely.mean + deviations * likely.deviation, 1.0, 1e6);
-    const int count = ceil_div(rows, kElasticWidths[0]);
-    int width = kElasticWidths[0];
-    for (const int narrower : kElasticWidths) width = narrower * count >= rows ? narrower : width;
+    const int count = ceil_div(rows, tile.tokens);
+    int width = tile.tokens;
+    for (int number = 1; number < Tile::kWidths; ++number) {
+      if (tile.width(number) * count >= rows) width = tile.width(number);
+    }
     tiles += count, widths += count * width;
   }
   return widths / tiles;
@@ -89,16 +91,16 @@ inline int choose_tile_rows(const Gemm& gemm) {
   return likely.best_tile_rows(kTiles, [&](const Tile& plain) {
     Tile tile = tile_for(plain, gemm);
     if (!is_allowed(tile, gemm)) return double{INFINITY};
-    if (tile.is_elastic()) tile.tokens = likely_elastic_width(likely);
+    if (tile.is_elastic()) tile.tokens = likely_elastic_width(tile, likely);
     return gemm.layout.k_tiles * k_tile_time(tile, gemm, {}) + Costs{}.store_token * plain.tokens;
   });
 }
 
 // A candidate as it is launched.
 inline Plan refined(Plan plan, const Gemm& gemm, const Machine& machine) {
-  plan = with_shorter_ring(plan, gemm, machine.device);
   plan = without_room(plan, gemm, machine);
-  return (gemm.is_grouped() ? in_deep_pairs : in_even_waves)(plan, gemm, machine.device);
+  plan = (gemm.is_grouped() ? in_deep_pairs : in_even_waves)(plan, gemm, machine.device);
+  return with_window(plan, gemm, machine);
 }
 
 // `forced` is as in SpratProblem.

@@ -5,11 +5,26 @@
 
 namespace sprat::cuda::sm90a {
 
+inline Head head_of(const Gemm& gemm, const Plan& plan) {
+  const int k_tiles = gemm.layout.k_tiles;
+  const bool is_simple = !gemm.is_grouped() && plan.grid(gemm).token_tiles == 1 &&
+                         plan.multicast == 1 && !plan.stream_k_tiles && k_tiles <= 4096;
+  if (!is_simple) return {};
+  return {gemm.packed, gemm.layout.k_tile_offset(1, 0), int(ceil_div(k_tiles << 16, plan.split_k)),
+          at_most(plan.prefetch, k_tiles / plan.split_k)};
+}
+
+template <Tile kTile>
+SPRAT_DEVICE void prefetch_head(const Head& head) {
+  if (head.k_tiles == 0 || !elect_one()) return;
+  const int first = __clusterRelativeBlockRank() * head.rank_step >> 16;
+  prefetch_to_l2(
+      head.codes + __clusterIdx().x * head.panel_bytes + first * kTile.chunk.k_tile_bytes(),
+      head.k_tiles * kTile.chunk.k_tile_bytes());
+}
+
 template <Tile kTile, bool HasRecords>
 class Producer {
-  // More would take bandwidth from the kernel that is still running.
-  static constexpr int kPrefetchKTiles = 4;
-
  public:
   SPRAT_DEVICE explicit Producer(const Arguments& arguments)
       : arguments_(arguments), gemm_(arguments.gemm), ring_(arguments), schedule_(arguments) {}
@@ -26,7 +41,7 @@ class Producer {
     // Memory stays busy while the last kernel drains. Only a prefetch is safe this early: that
     // kernel may be writing these very weights, and L2 would still end up with what it wrote.
     if (elect_one()) {
-      prefetch(k_tiles_.begin, min(kPrefetchKTiles, k_tiles_.end - k_tiles_.begin));
+      prefetch(k_tiles_.begin, min(arguments_.plan.prefetch, k_tiles_.end - k_tiles_.begin));
       prefetch_channel_scales();
     }
     __syncwarp();
@@ -42,6 +57,7 @@ class Producer {
       for (int input = k_tiles_.begin * kTileK; input < k_tiles_.end * kTileK;
            input += kTile.stage_inputs()) {
         ring_.wait_until_emptied();
+        ring_.wait_until_filled(arguments_.plan.window);
         fill_stage(input, policy);
         first_lap_ &= ring_.stage() + 1 < arguments_.plan.stages;
         ring_.advance();
@@ -88,6 +104,7 @@ class Producer {
       const int record_bytes = records_offset(count - 1) + arguments_.shared.stage_record_bytes;
       prefetch_to_l2(records_ + records_offset(first), record_bytes);
     }
+    if (arguments_.head.k_tiles > 0) return;  // They have been asked for.
     prefetch_to_l2(codes_ + codes_offset(first * kTileK), count * kTile.chunk.k_tile_bytes());
   }
 

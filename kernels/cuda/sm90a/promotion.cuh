@@ -20,13 +20,30 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   constexpr int kStripParts = kTile.tokens / kPartTokens, kParts = kStrips * kStripParts;
   constexpr int kChunks = ceil_div(Span, kChunkInputs);
   constexpr int kSumSets = kPartTokens <= 48 && !(Atom::kSparse && kTile.tokens == 16) ? kParts : 1;
+  // A warpgroup must be ready again within the other's multiply. So its next words are on their way
+  // while it promotes its last sums.
+  constexpr bool kLoadsAhead =
+      kStrips == 1 && Span == kTileK && kKTiles == 1 && !kTile.has_input_scales;
   static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
+
+  typename Decoder::LaneWords words[kStrips][kKTiles * kChunks];
+  const auto load_words = [&](const auto& operands, unsigned first, int first_chunk = 0) {
+#pragma unroll
+    for (int index = 0; index < kChunks * kStrips; ++index) {
+      const int strip = index / kChunks, chunk = index % kChunks;
+      operands.template load_words<Decoder>(words[strip][first_chunk + chunk],
+                                            first + chunk * kChunkInputs, strip);
+    }
+  };
+  const auto load_ahead = [&] { load_words(stages.first_stage.of_stage(stages.ring.stage()), 0); };
+  if constexpr (kLoadsAhead) stages.ring.wait_until_filled(), load_ahead();
 
   int unreleased = -1;  // The inputs' scales are read from a stage until its sums are promoted.
 #pragma unroll 1
   do {
     const int stage = stages.ring.stage();
-    const auto operands = stages.next_stage();
+    const auto operands = stages.first_stage.of_stage(__shfl_sync(~0u, stage, 0));
+    if constexpr (!kLoadsAhead) stages.ring.wait_until_filled();
     stages.ring.advance();
     // In place of a missing second K tile, the first is multiplied again by zeros.
     const bool has_second = kKTiles == 2 && k_tiles > 1;
@@ -50,17 +67,13 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
     // Unrolled, several groups' sums would be in registers at once.
 #pragma unroll 1
     for (unsigned first = 0; first < kTileK; first += Span) {
-      typename Decoder::LaneWords words[kStrips][kKTiles * kChunks];
+      if constexpr (!kLoadsAhead) load_words(operands, first);
+      if constexpr (kKTiles == 2) {
+        load_words(second, 0, kChunks);
 #pragma unroll
-      for (int index = 0; index < kChunks * kStrips; ++index) {
-        const int strip = index / kChunks, chunk = index % kChunks;
-        operands.template load_words<Decoder>(words[strip][chunk], first + chunk * kChunkInputs,
-                                              strip);
-        if constexpr (kKTiles == 2) {
-          second.template load_words<Decoder>(words[strip][2 + chunk], chunk * kChunkInputs, strip);
-#pragma unroll
-          for (int word = 0; word < 4; ++word)
-            words[strip][2 + chunk][word] &= -uint32_t{has_second};
+        for (int index = 0; index < kStrips * kChunks * 4; ++index) {
+          words[index / 4 / kChunks][kChunks + index / 4 % kChunks][index % 4] &=
+              -uint32_t{has_second};
         }
       }
       typename Atom::Operand weights[kStrips][kSteps];
@@ -71,9 +84,8 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
           operands.load_group(decoders[strip], first, strip);
 #pragma unroll
           for (int step = 0; step < kSteps; ++step) {
-            const unsigned input = first + step * kStep;
             decode(decoders[strip], words[strip][step * kStep / kChunkInputs],
-                   input % kChunkInputs / kStep, weights[strip][step]);
+                   (first + step * kStep) % kChunkInputs / kStep, weights[strip][step]);
             pin(weights[strip][step]);
           }
         }
@@ -93,12 +105,17 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
       const bool is_last = first + Span == kTileK;
       fence_async_proxy();
       if (kTile.has_input_scales && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
+      const bool has_next = kLoadsAhead && k_tiles > 1;
+      if (has_next) stages.ring.wait_until_filled();
+      // Bytes are the operands themselves, which are still being read.
+      if (has_next && Decoder::kWords < 8) load_ahead();
       if constexpr (kSumSets == 2) wait_for_multiplies<1>(), promote_part(0);
       wait_for_multiplies<0>();
       if (is_last && !kTile.has_input_scales) {
         stages.ring.emptied(stage).arrive();
         if (has_second) stages.ring.emptied(second_stage).arrive();
       }
+      if (has_next && Decoder::kWords == 8) load_ahead();
       promote_part(kParts - 1);
     }
     unreleased = stage;

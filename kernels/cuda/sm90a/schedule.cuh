@@ -62,10 +62,11 @@ class Schedule {
 
   SPRAT_DEVICE Segment next() {
     const int k_tiles = arguments_.gemm.layout.k_tiles;
-    const bool has_partial = unsigned(range_.end) % k_tiles != 0 && range_.begin < range_.end;
+    const bool has_partial = range_.begin < range_.end && unsigned(range_.end) % k_tiles != 0;
     if (whole_tile_ < whole_tiles(arguments_) && !has_partial) {
-      const Segment segment{whole_tile_,
-                            nth_range(k_tiles, rank(arguments_), arguments_.plan.split_k)};
+      const int split_k = arguments_.plan.split_k;
+      Segment segment{whole_tile_, {0, k_tiles}};
+      if (split_k > 1) segment.k_tiles = nth_range(k_tiles, rank(arguments_), split_k);
       whole_tile_ += arguments_.plan.clusters;
       return segment;
     }

@@ -10,9 +10,6 @@ constexpr int kMostStages = 16;
 constexpr int kMostSplitK = 8;                  // The largest portable cluster.
 constexpr int kFragmentAccumulatorBytes = 512;  // 16 channels x 8 tokens.
 constexpr int kBoxRowBytes = 128;  // x is copied in boxes, with this much of each token.
-// An expert with a few rows too many for one tile, or for several, gets one more, and all are then
-// narrower. With a fourth width the kernel spills, and with a fifth ptxas serializes its wgmmas.
-constexpr int kElasticWidths[] = {256, 216, 144};
 constexpr int kElasticBoxRows = 32;
 constexpr int kMostSharedBytes = 227 << 10;
 
@@ -29,11 +26,16 @@ struct Tile {
   // FP8 wgmma keeps only some 14 bits of a sum, so each K tile's are added to a second set.
   bool promotes = false;
   bool has_input_scales = false;
+  int table_bytes = 0;  // Of static shared memory. The largest tile has none to spare.
 
-  SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int input, bool input_scales) const {
-    return {tokens,      warpgroups, least_resident,         most_resident,
-            batch,       its_chunk,  is_half(input) ? 2 : 1, is_fp8(input),
-            input_scales};
+  SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int input, bool input_scales,
+                                   bool has_table) const {
+    Tile tile = *this;
+    tile.chunk = its_chunk, tile.input_bytes = is_half(input) ? 2 : 1;
+    tile.promotes = is_fp8(input), tile.has_input_scales = input_scales;
+    tile.table_bytes = has_table && tokens < 256 ? kPairTableBytes : 0;
+    if (has_table) tile.most_resident = least_resident;
+    return tile;
   }
 
   // Its tokens are operand A, 128 at a time.
@@ -63,13 +65,24 @@ struct Tile {
     return fragments() / consumer_warps() * kFragmentAccumulatorBytes + 128;
   }
   // Registers move only between whole warpgroups, so a producer that gives its own up is one.
-  SPRAT_INLINE constexpr bool trades_registers() const { return tokens > (promotes ? 96 : 128); }
+  SPRAT_INLINE constexpr bool trades_registers() const {
+    return is_elastic() || tokens > (promotes ? 96 : 128);
+  }
   SPRAT_INLINE constexpr int threads() const {
     return warpgroups * kWarpgroupThreads + (trades_registers() ? kWarpgroupThreads : 32);
   }
   SPRAT_INLINE constexpr int input_scale_bytes() const { return has_input_scales * 4 * tokens; }
-  // It multiplies only as many tokens as it has, rounded up to one of kElasticWidths.
-  SPRAT_INLINE constexpr bool is_elastic() const { return tokens == 256 && input_bytes == 2; }
+  // Experts' tiles are seldom full. An elastic one multiplies only as many tokens as it has,
+  // rounded up to one of its widths. With a fourth the largest spills, and with a fifth ptxas
+  // serializes.
+  static constexpr int kWidths = 3;
+  SPRAT_INLINE constexpr bool is_elastic() const {
+    return (tokens == 96 || tokens == 256) && input_bytes == 2;
+  }
+  SPRAT_INLINE constexpr int width(int number) const {
+    if (tokens == 96) return 96 - 16 * number;
+    return number == 0 ? 256 : number == 1 ? 216 : 144;
+  }
   // CTAs that split a tile deal its fragments out in lots, and write a lot at a time.
   SPRAT_INLINE constexpr int lot_fragments() const { return tokens >= 96 ? 4 : is_small() ? 1 : 2; }
   SPRAT_INLINE constexpr int lots() const { return fragments() / lot_fragments(); }
@@ -87,7 +100,8 @@ constexpr Tile kTiles[] = {
 };
 
 inline Tile tile_for(const Tile& plain, const Gemm& gemm) {
-  return plain.with(gemm.layout.chunk, gemm.input_element, gemm.has_input_scales);
+  return plain.with(gemm.layout.chunk, gemm.input_element, gemm.has_input_scales,
+                    has_value_table(gemm.element));
 }
 inline Tile tile_for(int number, const Gemm& gemm) { return tile_for(kTiles[number], gemm); }
 
@@ -101,6 +115,8 @@ struct Plan {
   int clusters;
   int stream_k_tiles = 0;  // The last tiles, cut along K into equal ranges for all clusters.
   int stages = 0;
+  int window = 0;    // The most stages that are on their way at once.
+  int prefetch = 0;  // K tiles, asked for before the last kernel has ended.
 
   SPRAT_INLINE int cluster_size() const { return split_k * multicast; }
   SPRAT_INLINE int64_t ctas() const { return int64_t{clusters} * cluster_size(); }
@@ -139,7 +155,9 @@ struct Plan {
 struct SharedLayout {
   int stage_record_bytes, records, input_scales, inbox, token_scales, barriers, bytes;
 
-  SharedLayout(const Tile& tile, const Gemm& gemm, int stages, int split_k) {
+  SharedLayout(const Plan& plan, const Gemm& gemm, int stages) {
+    const Tile tile = tile_for(plan.tile, gemm);
+    const int split_k = plan.split_k;
     const int inbox_bytes = split_k > 1 ? round_up(tile.lots(), split_k) * tile.lot_bytes() : 0;
     stage_record_bytes = gemm.groups_per_k_tile() * gemm.layout.record_bytes;
     records = stages * tile.stage_bytes();
