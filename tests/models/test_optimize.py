@@ -1,9 +1,11 @@
 """`sprat.optimize` changes how fast a model runs, and nothing else."""
 
 import copy
+import gc
 import io
 import logging
 import threading
+import weakref
 
 import pytest
 import torch
@@ -73,12 +75,34 @@ def test_copies_moves_and_new_weights():
     for copied in (copy.deepcopy(fast), torch.load(file, weights_only=False)):
         torch.testing.assert_close(logits_of(copied), logits_of(plain))
         assert launches(sprat.optimize(copied)) == 8
+        assert copied.model.layers[0].mlp.up_proj._merger.alternates  # So its gate is fused.
     other, layer = llama_pair()[0], fast.model.layers[0].mlp.up_proj
     address = layer._packed.data_ptr()
     fast.to("cpu").load_state_dict(other.state_dict())
     torch.testing.assert_close(logits_of(fast), logits_of(other))
     assert launches(fast) == 8 and layer._packed.data_ptr() == address
     assert type(layer.to("meta")) is sprat.Linear
+
+
+def test_merged_weights_are_freed_with_their_layers():
+    _, fast = llama_pair()
+    packed = weakref.ref(fast.model.layers[0].self_attn.q_proj._packed)
+    fast.dequantize()
+    gc.collect()
+    assert packed() is None and not any("forward" in vars(m) for m in fast.modules())
+
+
+def test_a_hook_may_belong_to_no_module():
+    plain, fast = llama_pair()
+    calls = []
+
+    def hook(*_):
+        calls.append(1)
+
+    hook.__module__ = None
+    fast.model.layers[0].mlp.up_proj.register_forward_hook(hook)
+    torch.testing.assert_close(logits_of(fast), logits_of(plain))
+    assert calls == [1]
 
 
 def test_hooks_and_gradients_are_kept():

@@ -17,7 +17,7 @@ import torch
 from sprat.decoding import blocks
 from sprat.decoding.cache import BackingCache, is_plain
 from sprat.decoding.graphs import Recorder
-from sprat.nn.merging import has_hooks
+from sprat.nn.hooks import has_hooks
 from sprat.runtime.invariance import invariance
 
 _INPUTS = ("input_ids", "position_ids", "attention_mask")

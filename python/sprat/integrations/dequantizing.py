@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from sprat.integrations.save import as_it_would_reopen, check_place
-from sprat.nn import choice, shards, swap
+from sprat.nn import choice, merging, shards, swap
 from sprat.nn.experts import Experts
 from sprat.nn.float_experts import float_experts
 from sprat.nn.float_layers import is_transposed
@@ -37,6 +37,7 @@ def dequantize(model: Any, dtype: torch.dtype | None) -> None:
         else:
             _fill_matrix(place, layer, weights)
         swap.restore(model, names, place)
+    merging.forget_stale_merges(model)
     _tie_as_declared(model, blank)
 
 

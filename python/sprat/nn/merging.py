@@ -1,18 +1,13 @@
 """Finds the layers of a model that can share a launch."""
 
 import functools
-import operator
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
-from torch.autograd import forward_ad
 
-from sprat.formats.gating import GATE_ACTIVATIONS, Gating
+from sprat.nn.gated_mlp import GatedMlp
 from sprat.nn.linear import Linear
 from sprat.nn.merged import MergedLinear, Merger
-from sprat.runtime.selection import GroupedSpec, direct_routes
 
 # A wrong guess costs only time: outputs are shared only among calls on the same tensor.
 _PROJECTIONS = [
@@ -25,6 +20,7 @@ _ALIGNMENT = 8  # Of each layer's outputs, which attention kernels read 16 bytes
 
 
 def merge_layers(model: nn.Module) -> None:
+    forget_stale_merges(model)
     for name, parent in list(model.named_modules()):
         if "cross" in name or "encoder_attn" in name:
             continue
@@ -32,7 +28,7 @@ def merge_layers(model: nn.Module) -> None:
             layers: list[Any] = [parent._modules.get(name) for name in names]
             if not all(map(_is_mergeable, layers)) or len(set(layers)) < len(layers):
                 continue
-            mlp = _GatedMlp.of(parent, *names) if names in _GATES_AND_UPS else None
+            mlp = GatedMlp.of(parent, *names) if names in _GATES_AND_UPS else None
             merger = Merger(layers, alternates=mlp is not None)
             if merger.merge():
                 forward: Any = functools.partial(merger.sharing_outputs, parent.forward)
@@ -41,10 +37,21 @@ def merge_layers(model: nn.Module) -> None:
                 parent.forward = forward
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Of the user's. transformers leaves idle ones behind, after it has collected outputs."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+def forget_stale_merges(model: nn.Module) -> None:
+    """A parent's wrapped forward keeps the layers that it merged, even once they are replaced."""
+    for parent in model.modules():
+        wrapped = forward = vars(parent).get("forward")
+        while isinstance(forward, functools.partial) and _is_ours(forward):
+            forward = forward.args[-1]
+        if forward is wrapped or any(isinstance(c, MergedLinear) for c in parent.children()):
+            continue
+        del parent.forward
+        if forward != parent.forward:
+            vars(parent)["forward"] = forward
+
+
+def _is_ours(forward: functools.partial[Any]) -> bool:
+    return isinstance(getattr(forward.func, "__self__", None), Merger | GatedMlp)
 
 
 def _is_mergeable(layer: Any) -> bool:
@@ -52,91 +59,3 @@ def _is_mergeable(layer: Any) -> bool:
         return False
     is_plain = not layer._activation and len(layer._sharers) == 1 and not layer._bad_writes
     return is_plain and layer.out_features % _ALIGNMENT == 0
-
-
-class _GatedMlp:
-    """Stands for a forward that is exactly `down(activation(gate(x)) * up(x))`."""
-
-    def __init__(self, names: list[str], activation: nn.Module, gating: Gating) -> None:
-        self.gate, self.up, self.activation, self.down = names
-        self.activation_type, self.numbers = type(activation), gating.numbers()
-
-    @staticmethod
-    def of(parent: Any, gate: str, up: str) -> "_GatedMlp | None":
-        layer = parent._modules[gate]
-        if not has_gated_kernel(layer) or layer.out_features != parent._modules[up].out_features:
-            return None
-        names = _traced_names(parent)
-        if not names or names[:2] != [gate, up]:
-            return None
-        gating = _gating_like(activation := parent._modules[names[2]])
-        return _GatedMlp(names, activation, gating) if gating else None
-
-    def forward(
-        self, parent: nn.Module, unfused: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        modules: Any = parent._modules
-        gate, up, activation = modules[self.gate], modules[self.up], modules[self.activation]
-        is_as_found = (
-            isinstance(gate, MergedLinear)
-            and isinstance(up, MergedLinear)
-            and gate._merger is up._merger
-            and type(activation) is self.activation_type
-            and not (gate._bad_writes or up._bad_writes)
-            and not (has_hooks(gate) or has_hooks(up) or has_hooks(activation))
-        )
-        if not is_as_found or len(args) != 1 or kwargs or torch._C._is_any_autocast_enabled():
-            return unfused(*args, **kwargs)
-        x, bias = args[0], gate._merger.bias()
-        needs_gradients = torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        )
-        if needs_gradients or forward_ad._current_level >= 0:
-            return unfused(x)
-        number, numbers = self.numbers
-        return modules[self.down](Linear._multiply(gate, x, bias, number, gate=numbers))
-
-
-class ChildrenAsLeaves(torch.fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return True
-
-
-def has_gated_kernel(layer: Linear) -> bool:
-    """A back end has a gate in its epilogue if it has kernels for experts."""
-    grouped = GroupedSpec.of_stack(layer._spec)
-    return direct_routes(grouped, layer._packed.device, layer._home) == layer._routes
-
-
-def _traced_names(parent: nn.Module) -> list[str] | None:
-    """Those of its gate, up, activation and down, if it is a gated MLP and no more."""
-    if "forward" in vars(parent):
-        return None
-    try:
-        x, *steps, output = ChildrenAsLeaves().trace(parent).nodes
-        down: Any = output.args[0]
-        (product,) = down.args
-        activation, up = product.args
-        (gate,) = activation.args
-    except Exception:  # Model code may do anything with a proxy.
-        return None
-    calls = [gate, up, activation, down]
-    is_gated = {*steps} == {*calls, product} and product.target is operator.mul
-    are_plain = all(
-        c.op == "call_module" and c.target in parent._modules and not c.kwargs for c in calls
-    )
-    return (
-        [call.target for call in calls]
-        if is_gated and are_plain and gate.args == up.args == (x,)
-        else None
-    )
-
-
-def _gating_like(activation: nn.Module) -> Gating | None:
-    """By trying it, since each model has its own classes for these."""
-    if activation.state_dict():
-        return None
-    gates = torch.linspace(-300, 300, 6001, dtype=torch.float64, device="cpu")
-    theirs, pairs = activation(gates.clone()), torch.stack([gates, torch.ones_like(gates)], 1)
-    gatings = map(Gating, GATE_ACTIVATIONS)
-    return next((g for g in gatings if torch.allclose(g(pairs)[:, 0], theirs, 1e-6, 1e-6)), None)

@@ -11,6 +11,7 @@ from sprat.formats.spec import INPUT_ORDER
 from sprat.nn.experts import Experts
 from sprat.nn.float_layers import float_weight
 from sprat.nn.linear import Linear
+from sprat.nn.merging import forget_stale_merges
 from sprat.nn.plans import COLUMN, EXPERT, INNER, ROW, check_degree, splits_of
 from sprat.nn.shards import ColumnShard, ExpertsShard, RowShard, Shard
 
@@ -39,6 +40,7 @@ def shard(model: Model, mesh: Any, plan: Mapping[str, str] | None = None) -> Mod
         layer = model.get_submodule(name)
         make = _MAKERS[split.way]
         model.set_submodule(name, make(layer, mesh.get_group(), device).train(layer.training))
+    forget_stale_merges(model)
     return model.to(device)
 
 

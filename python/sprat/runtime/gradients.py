@@ -9,6 +9,10 @@ from sprat.runtime import native
 from sprat.runtime.operators import routed_linear, times_weight
 
 
+def needs_gradients(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
     """`inputs` are those of `routed_linear`, with no gate."""
     x, ctx.packed, bias, ctx.home, ctx.fields, ctx.activation, _, _, *ctx.rest = inputs

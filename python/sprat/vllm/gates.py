@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sprat.nn.merging import ChildrenAsLeaves
+from sprat.nn.gated_mlp import ChildrenAsLeaves
 from sprat.vllm import compat
 from sprat.vllm.shard import Shard
 

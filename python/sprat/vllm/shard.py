@@ -11,8 +11,8 @@ from torch import nn
 from sprat.formats.gating import Gating, alternating_rows
 from sprat.formats.spec import INPUT_ORDER
 from sprat.formats.weight import QuantizedWeight
+from sprat.nn.gated_mlp import has_gated_kernel
 from sprat.nn.linear import Linear
-from sprat.nn.merging import has_gated_kernel
 from sprat.nn.weight_view import WeightView
 from sprat.vllm.compat import tensor_model_parallel_all_gather
 
