@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 9
+#define SPRAT_ABI_VERSION 10
 
 #define SPRAT_MOST_EXPERTS 1024
 
@@ -114,6 +114,13 @@ typedef struct SpratRouting {
   int32_t is_settled;  // An earlier GEMM on the stream has read these tiles.
 } SpratRouting;
 
+// Turns each whole block of a token by Sylvester's Hadamard matrix, with a sign for each of its
+// rows, and rounds the result to x's type. Only some back ends take one.
+typedef struct SpratRotation {
+  const int8_t* signs;  // [width], on the device and 8-byte aligned, or null for none.
+  int32_t width;        // 16 or 64.
+} SpratRotation;
+
 // y = epilogue(x W^T), with m > 0. Rows of x may have any stride and alignment; y is contiguous.
 // Activations with a row scale alone come quantized, one value a byte. `gemm` quantizes any others.
 typedef struct SpratProblem {
@@ -129,6 +136,7 @@ typedef struct SpratProblem {
   // 0 or SPRAT_BATCH_INVARIANT leaves it to the planner, and p forces the p-th of its candidates.
   int32_t plan;
   const float* fixed_scale;  // As in SpratActivations, for a row scale that `gemm` applies.
+  SpratRotation rotation;    // Before `gemm` quantizes to MX or NVFP4.
 } SpratProblem;
 
 // Quantizes m > 0 tokens of k floats to codes, one a byte and contiguous, and a scale for each
@@ -142,8 +150,9 @@ typedef struct SpratActivations {
   int32_t code_element;
   void* codes;
   float* scales;
-  const float*
-      fixed_scale;  // On the device, or null. Every finite token gets it, and may saturate.
+  // On the device, or null. Every finite token gets it, and may saturate.
+  const float* fixed_scale;
+  SpratRotation rotation;  // Applied first.
 } SpratActivations;
 
 // The same to FP8, keeping two of every four. The result is a packed sparse weight of m channels,

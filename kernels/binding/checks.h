@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/tensors.h"
+#include "numeric/stored.h"
 
 namespace sprat {
 
@@ -25,6 +26,19 @@ inline SpratGate gate_from(const std::vector<double>& gate) {
   if (gate.empty()) return {};
   check(gate.size() == 4, "a gate has four numbers");
   return {true, float(gate[0]), float(gate[1]), float(gate[2]), float(gate[3])};
+}
+
+// Experts each have the same signs. They may be replaced by an aligned copy.
+inline SpratRotation rotation_from(MaybeTensor& signs, const Tensor& x, const SpratWeight& weight) {
+  if (!signs) return {};
+  check(weight.activation.element && !has_fp8_block_activations(weight),
+        "inputs are rotated only while they are quantized by token, or to MX or NVFP4");
+  const int32_t width = signs->numel() / weight.experts;
+  check(holds(*signs, SPRAT_INT8) && (width == 16 || width == 64),
+        "a rotation is 16 or 64 int8 signs");
+  if (reinterpret_cast<uintptr_t>(signs->data_ptr()) % 8) signs = torch::stable::clone(*signs);
+  return {static_cast<int8_t*>(checked_bytes(*signs, weight.experts * width, x, "the signs")),
+          width};
 }
 
 }  // namespace sprat

@@ -41,8 +41,7 @@ class ExpertsCall {
     down_.routing.is_settled = true;
     route.slots.rows = at<int32_t>(slot_rows);
     if (quantizes_x) {
-      quantize({tokens, k, route.x, route.x_stride, up_.element, token_element(up_.weight),
-                at(token_codes), at<float>(scales), nullptr});
+      quantize(up_, tokens, route.x, route.x_stride, at(token_codes), at<float>(scales));
       route.x = at(token_codes), route.x_stride = k, route.x_bytes = 1;
       route.scales = at<float>(scales);
       up_.epilogue.token_scales = route.gathered_scales = at<float>(row_scales);
@@ -53,8 +52,7 @@ class ExpertsCall {
     down_.x = up_.y = at(hidden);
     check_backend(backend_.gemm(&up_, at(workspace), context_));
     if (quantizes_h) {
-      quantize({rows, inner, up_.y, inner, up_.element, token_element(down_.weight),
-                at(hidden_codes), at<float>(row_scales), nullptr});
+      quantize(down_, rows, up_.y, inner, at(hidden_codes), at<float>(row_scales));
       down_.x = at(hidden_codes), down_.epilogue.token_scales = at<float>(row_scales);
     }
     combine.y = down_.y = at(outer);
@@ -78,7 +76,19 @@ class ExpertsCall {
     return bytes;
   }
 
-  void quantize(const SpratActivations& job) const {
+  // It takes the problem's rotation over.
+  void quantize(SpratProblem& problem, int64_t rows, const void* x, int64_t stride, void* codes,
+                float* scales) const {
+    const SpratActivations job{rows,
+                               problem.weight.k,
+                               x,
+                               stride,
+                               problem.element,
+                               token_element(problem.weight),
+                               codes,
+                               scales,
+                               nullptr,
+                               std::exchange(problem.rotation, {})};
     check_backend(backend_.quantize_activations(&job, context_));
   }
 
@@ -114,7 +124,7 @@ SpratProblem problem_of(const Tensor& x, const Tensor& packed, MaybeTensor& bias
 Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor up_packed, MaybeTensor up_bias,
                MaybeTensor orders, Tensor down_packed, MaybeTensor down_bias, Text name,
                Fields up_fields, Fields down_fields, int64_t activation, std::vector<double> gate,
-               int64_t choices, Fields plans) {
+               int64_t choices, Fields plans, MaybeTensor up_signs, MaybeTensor down_signs) {
   const SpratBackend& backend = loaded_backend(name);
   const DeviceScope scope(up_packed, backend);
   const int device = scope.context()->device;
@@ -136,6 +146,8 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor up_packed, MaybeTens
   up.m = down.m = ids.numel();
   up.epilogue.activation = activation;
   up.epilogue.gate = gate_from(gate);
+  up.rotation = rotation_from(up_signs, x, up.weight);
+  down.rotation = rotation_from(down_signs, x, down.weight);
   plans.resize(3);
   up.plan = plans[1], down.plan = plans[2];
   up.routing.tokens = x.size(0), up.routing.choices = choices;
@@ -167,7 +179,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def(
       "experts(Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor? up_bias, Tensor? orders, "
       "Tensor down, Tensor? down_bias, str backend, int[] up_spec, int[] down_spec, "
-      "int activation, float[] gate, int choices, int[] plans=[]) -> Tensor");
+      "int activation, float[] gate, int choices, int[] plans=[], Tensor? up_signs=None, "
+      "Tensor? down_signs=None) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { library.impl("experts", TORCH_BOX(&experts)); }

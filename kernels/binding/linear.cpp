@@ -1,6 +1,8 @@
 // Operators that take activations: the multiply, and the quantizing that may come before it.
 #include <torch/csrc/stable/library.h>
 
+#include <utility>
+
 #include "binding/checks.h"
 #include "binding/registry.h"
 #include "binding/text.h"
@@ -21,8 +23,8 @@ Fields sizes_ending_in(const Tensor& x, int64_t last) {
 // All but where the result goes. `x` may be replaced by a copy.
 SpratActivations activations_of(Tensor& x, int32_t element) {
   const int64_t k = x.sizes().back(), stride = make_rows(x);
-  return {x.numel() / k, k,       x.data_ptr(), stride, float_element(x, "the input"),
-          element,       nullptr, nullptr,      nullptr};
+  return {x.numel() / k, k,       x.data_ptr(), stride,  float_element(x, "the input"),
+          element,       nullptr, nullptr,      nullptr, {}};
 }
 
 std::tuple<Tensor, Tensor> quantize_activations(Tensor x, Text name, int64_t element) {
@@ -63,6 +65,7 @@ void quantize_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const
                     SpratProblem& problem) {
   SpratActivations job = activations_of(x, token_element(problem.weight));
   problem.x = job.codes = room, job.fixed_scale = problem.fixed_scale;
+  job.rotation = std::exchange(problem.rotation, {});
   problem.epilogue.token_scales = job.scales = reinterpret_cast<float*>(room + code_bytes(problem));
   check_backend(backend.quantize_activations(&job, scope.context()));
 }
@@ -89,7 +92,7 @@ void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, Sprat
 // what the arguments after that mean.
 Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields fields,
               int64_t activation, MaybeTensor token_scales, int64_t output, MaybeTensor fixed_scale,
-              int64_t plan, std::vector<double> gate, bool transposed) {
+              int64_t plan, std::vector<double> gate, bool transposed, MaybeTensor signs) {
   const SpratBackend& backend = loaded_backend(name);
   SpratProblem problem{};
   const SpratWeight& weight = problem.weight = weight_from(fields);
@@ -124,6 +127,8 @@ Tensor linear(Tensor x, Tensor packed, MaybeTensor bias, Text name, Fields field
     check(holds(*fixed_scale, SPRAT_FP32), "the input scale must be float32");
     problem.fixed_scale = static_cast<float*>(checked_bytes(*fixed_scale, 4, x, "the input scale"));
   }
+  check(!signs || !token_scales, "inputs that are quantized already cannot be rotated");
+  problem.rotation = rotation_from(signs, x, weight);
 
   const Fields sizes =
       transposed ? Fields{weight.n, problem.m} : sizes_ending_in(x, weight.n >> !gate.empty());
@@ -150,7 +155,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def(
       "linear(Tensor x, Tensor packed, Tensor? bias, str backend, int[] spec, int activation, "
       "Tensor? token_scales=None, int output=0, Tensor? fixed_scale=None, int plan=0, "
-      "float[] gate=[], bool transposed=False) -> Tensor");
+      "float[] gate=[], bool transposed=False, Tensor? signs=None) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sprat, CPU, library) { implement(library); }

@@ -1,8 +1,10 @@
 // The activation quantizer.
 #pragma once
 
+#include <vector>
+
 #include "cpu/parallel.h"
-#include "numeric/floats.h"
+#include "cpu/rotation.h"
 #include "numeric/token_scale.h"
 
 namespace sprat::cpu {
@@ -34,8 +36,19 @@ void quantize_token(const SpratActivations& job, int64_t token) {
   }
 }
 
+inline void quantize_rotated_token(const SpratActivations& job, int64_t token) {
+  std::vector<float> values(job.k);
+  for (int64_t i = 0; i < job.k; ++i)
+    values[i] = load_float(job.x, job.x_element, token * job.x_stride + i);
+  rotate(values.data(), job.k, job.rotation, job.x_element);
+  SpratActivations of_values = job;
+  of_values.x = values.data(), of_values.x_stride = 0;
+  quantize_token<SPRAT_FP32>(of_values, token);
+}
+
 inline void quantize_activations(const SpratActivations& job, const SpratContext& context) {
-  const auto round = job.x_element == SPRAT_FP32   ? quantize_token<SPRAT_FP32>
+  const auto round = job.rotation.signs            ? quantize_rotated_token
+                     : job.x_element == SPRAT_FP32 ? quantize_token<SPRAT_FP32>
                      : job.x_element == SPRAT_BF16 ? quantize_token<SPRAT_BF16>
                                                    : quantize_token<SPRAT_FP16>;
   parallel_each(context, job.m, job.k, [&](int64_t token) { round(job, token); });

@@ -2,6 +2,7 @@
 // time, so that the inner loop reads them at fixed offsets whatever their stride and type.
 #pragma once
 
+#include "cpu/rotation.h"
 #include "numeric/nvfp4.h"
 #include "numeric/stored.h"
 
@@ -42,6 +43,7 @@ SPRAT_INLINE void load_k_tile(float (&values)[kTileK], const SpratProblem& probl
       values[i] = narrow_to_float<float>(uint32_t{codes[i]} << 24, fields);
   } else {
     for (int i = 0; i < inputs; ++i) values[i] = load_float(x, element, first + i);
+    rotate(values, inputs, problem.rotation, element);
   }
   for (int i = inputs; i < kTileK; ++i) values[i] = 0;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "numeric/sparsity.h"
-#include "rocm/hip.h"
+#include "rocm/input_rows.h"
 #include "rocm/layout.h"
 
 namespace sprat::rocm {
@@ -16,27 +16,11 @@ SPRAT_DEVICE uint32_t largest_in_cta(uint32_t value) {
   return largest;
 }
 
-// In one load where it can be. Past the end of the token it is zeros.
-SPRAT_DEVICE void load_row(float* values, const void* x, int element, int64_t token_start,
-                           int64_t first, int64_t k) {
-  const uint16_t* from = static_cast<const uint16_t*>(x) + token_start + first;
-  uint16_t bits[kRowInputs];
-  if (first + kRowInputs <= k) {
-    __builtin_memcpy(bits, from, sizeof bits);
-  } else {
-    SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) bits[at] =
-        first + at < k ? from[at] : 0;
-  }
-  SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
-    values[at] = half_to_float(bits[at], element);
-  }
-}
-
-SPRAT_DEVICE uint32_t largest_in_token(const void* x, int element, int64_t token_start, int64_t k) {
+SPRAT_DEVICE uint32_t largest_in_token(const InputToken& x) {
   uint32_t largest = 0;
-  for (int64_t first = thread_index() * kRowInputs; first < k; first += kThreads * kRowInputs) {
+  for (int64_t first = thread_index() * kRowInputs; first < x.k; first += kThreads * kRowInputs) {
     float row[kRowInputs];
-    load_row(row, x, element, token_start, first, k);
+    x.load_row(row, first);
     largest = at_least(largest, largest_bits<kRowInputs>(row));
   }
   return largest_in_cta(largest);
@@ -45,12 +29,12 @@ SPRAT_DEVICE uint32_t largest_in_token(const void* x, int element, int64_t token
 static SPRAT_KERNEL void quantize_token(SpratActivations job) {
   const int64_t token = cta_index(), start = thread_index() * kRowInputs;
   float row[kRowInputs];
-  const TokenScale scale(largest_in_token(job.x, job.x_element, token * job.x_stride, job.k),
-                         job.code_element, job.fixed_scale);
+  const auto x = InputToken::of(job, token);
+  const TokenScale scale(largest_in_token(x), job.code_element, job.fixed_scale);
   if (thread_index() == 0) job.scales[token] = scale.scale;
   uint8_t* codes = static_cast<uint8_t*>(job.codes) + token * job.k;
   for (int64_t first = start; first < job.k; first += kThreads * kRowInputs) {
-    load_row(row, job.x, job.x_element, token * job.x_stride, first, job.k);
+    x.load_row(row, first);
     SPRAT_UNROLL_ON_GPU for (int at = 0; at < kRowInputs; ++at) {
       if (first + at < job.k) codes[first + at] = scale.code(row[at], job.code_element);
     }

@@ -28,8 +28,7 @@ template <int Count>
 SPRAT_DEVICE void load_block(float (&values)[Count], const SpratProblem& problem, int64_t token,
                              int64_t first) {
   SPRAT_UNROLL_ON_GPU for (int at = 0; at < Count; at += kRowInputs) {
-    load_row(values + at, problem.x, problem.element, token * problem.x_stride, first + at,
-             problem.weight.k);
+    InputToken::of(problem, token).load_row(values + at, first + at);
   }
 }
 
@@ -53,9 +52,8 @@ static SPRAT_KERNEL void quantize_to_mx(SpratProblem problem, uint16_t* to) {
 // A CTA takes a token.
 static SPRAT_KERNEL void quantize_to_nvfp4(SpratProblem problem, uint16_t* to, float* scales) {
   const int64_t token = cta_index(), row_inputs = BlockActivations(problem).row_inputs;
-  const TokenScale scale = nvfp4_token_scale(
-      largest_in_token(problem.x, problem.element, token * problem.x_stride, problem.weight.k),
-      problem.fixed_scale);
+  const TokenScale scale =
+      nvfp4_token_scale(largest_in_token(InputToken::of(problem, token)), problem.fixed_scale);
   if (thread_index() == 0) scales[token] = scale.scale;
   for (int64_t first = thread_index() * kNvfp4Block; first < row_inputs;
        first += kThreads * kNvfp4Block) {

@@ -187,7 +187,8 @@ class Job:
 
     def _calibrated(self, name: str, samples: Any) -> QuantizedWeight | ExpertWeights:
         if floats := self._layer(name).experts:
-            return calibrated_experts(floats, samples, self.left[name])
+            _, specs, rotations = zip(*self._parts_of(name), strict=True)
+            return calibrated_experts(floats, samples, specs, rotations)
         ((weight, spec, rotation),) = self._parts_of(name)
         return calibrated_weight(weight, samples, spec, rotation)
 

@@ -64,6 +64,19 @@ def test_experts_are_quantized_and_routers_are_not(kind, tmp_path):
     assert torch.equal(logits_of(sprat.load(tmp_path)), logits_of(model))
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_rotated_experts_are_saved_and_turned_back(kind, is_calibrated, tmp_path):
+    floats, batches = tiny_mixture(kind), is_calibrated and [torch.randint(9, (4, 64))]
+    model = sprat.quantize(copy.deepcopy(floats), "w8a8", rotate=True, calibration=batches)
+    assert "down_proj.weight_input_rotation" in experts_in(model)[0].state_dict()
+    sprat.save(model, tmp_path)
+    assert torch.equal(logits_of(sprat.load(tmp_path)), logits_of(model))
+    found, wanted = (m.model.layers[1].mlp.experts for m in (model.dequantize(), floats))
+    for name in ("gate_up_proj", "down_proj"):
+        assert relative_error(getattr(found, name).data, getattr(wanted, name).data) < 0.01
+
+
 def test_a_model_of_qwen3s_proportions_shrinks():
     import transformers
 

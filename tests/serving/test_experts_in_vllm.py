@@ -52,6 +52,13 @@ def test_float_experts_are_quantized_as_sprats_own_were(kind, tmp_path):
     assert_serves(tmp_path / "ours", model, quantization=None)
 
 
+def test_rotated_experts(tmp_path):
+    model = tiny_mixture("qwen3_moe", DTYPE, **SIZES | {"head_dim": 64}).to(DEVICE)
+    formats = {"*": "w8a16", "experts": "w8a8"}
+    sprat.save(sprat.quantize(model, formats, rotate=True), tmp_path)
+    assert_serves(tmp_path, model)
+
+
 @pytest.mark.skipif(not ON_GPU, reason="vLLM's own kernels for float experts need a GPU")
 def test_experts_that_were_left_in_float_stay_so(tmp_path):
     model = tiny_mixture("qwen3_moe", DTYPE, **SIZES).to(DEVICE)

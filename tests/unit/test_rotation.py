@@ -100,6 +100,45 @@ def test_a_model_is_saved_with_it(tmp_path):
     assert torch.equal(logits_of(sprat.load(tmp_path)), logits_of(model))
 
 
+def experts_of(format, inner=192, **options):
+    torch.manual_seed(0)
+    up, down = torch.randn(3, 2 * inner, 128) / 11, torch.randn(3, 128, inner) / 14
+    return sprat.Experts.from_weights(up, down, format, **options)
+
+
+def routed_tokens():
+    return torch.randn(40, 128), torch.randint(3, (40, 2)), torch.rand(40, 2)
+
+
+@pytest.mark.formats("w4a4", "mxfp4")
+def test_experts_are_rotated_by_default_too(format):
+    x, *routing = routed_tokens()
+    x[:, ::64] *= 30
+    exact = experts_of("w8a16")(x, *routing)
+    turned, plain = (experts_of(format, rotate=r)(x, *routing) for r in (None, False))
+    assert relative_error(turned, exact) < 0.9 * relative_error(plain, exact)
+
+
+def test_experts_are_cut_only_between_blocks():
+    layer, call = experts_of("mxfp4"), routed_tokens()
+    shards = [layer._weights().inner_shard(index, 2) for index in range(2)]
+    assert [shard.down.shape[2] for shard in shards] == [64, 128]
+    parts = [sprat.Experts(shard, layer._gating, torch.float32)(*call) for shard in shards]
+    torch.testing.assert_close(sum(parts), layer(*call), rtol=1e-4, atol=1e-4)
+
+
+def test_experts_share_one_rotation_and_only_where_inputs_are_quantized():
+    layer = experts_of("mxfp4")
+    state = copy.deepcopy(layer.state_dict())
+    state[f"down_proj.{KEY}"][1, 0] *= -1
+    with pytest.raises(RuntimeError, match=f"all experts must have the same {KEY}"):
+        layer.load_state_dict(state)
+    assert not any(KEY in name for name in experts_of("w4a16", rotate=True).state_dict())
+    weight = layer_of(torch.randn(8, 64)).quantized_weight()
+    with pytest.raises(ValueError, match=f"experts in w8a16 take no {KEY}"):
+        sprat.QuantizedWeight.stack([weight, weight])
+
+
 def test_a_sparse_format_is_refused():
     with pytest.raises(ValueError, match="2:4 weight cannot be rotated"):
         layer_of(torch.randn(8, 64), "w8a8-2:4")

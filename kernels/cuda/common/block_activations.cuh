@@ -17,12 +17,9 @@ struct BlockJob : SpratActivations {
     return static_cast<uint4*>(codes) + token * stride;
   }
 
-  // Zeros beyond the token's end.
   template <bool Aligned>
   SPRAT_DEVICE uint4 piece(int64_t token, int number) const {
-    const uint16_t* inputs = static_cast<const uint16_t*>(x) + token * x_stride;
-    const int first = number * kPieceInputs;
-    return first < k ? load_piece<Aligned>(inputs, first, k) : uint4{};
+    return piece_of_token<Aligned>(*this, token, number * kPieceInputs);
   }
 
   // A few CTAs of ours are in nobody's way.
@@ -52,9 +49,7 @@ __global__ void __launch_bounds__(kInputThreads) quantize_to_mx(const BlockJob j
 template <bool Aligned>
 __global__ void __launch_bounds__(kMostThreads) quantize_to_nvfp4(const BlockJob job) {
   job.begin();
-  const uint16_t* x = static_cast<const uint16_t*>(job.x) + blockIdx.x * job.x_stride;
-  const TokenScale token =
-      nvfp4_token_scale(largest_in_token<Aligned>(x, job.k, job.x_element), job.fixed_scale);
+  const TokenScale token = nvfp4_token_scale(largest_in_token<Aligned>(job), job.fixed_scale);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;
   for (int at = threadIdx.x; at < round_up(job.stride, kWarpThreads); at += blockDim.x) {
     const uint4 piece = job.piece<Aligned>(blockIdx.x, at);
@@ -76,8 +71,9 @@ constexpr int kFp8BlockThreads = kFp8Block / kPieceInputs / 2;
 
 template <bool Aligned>
 __global__ void __launch_bounds__(kInputThreads)
-    quantize_to_fp8_blocks(const BlockJob job, const __grid_constant__ Gemm gemm, TokenTiles tiles,
+    quantize_to_fp8_blocks(BlockJob job, const __grid_constant__ Gemm gemm, TokenTiles tiles,
                            unsigned tile_ctas) {
+  job.rotation = {};  // Its lanes do not hold neighbouring pieces.
   const unsigned tile = blockIdx.x / tile_ctas,
                  row_threads = gemm.layout.k_tiles * kFp8BlockThreads;
   const unsigned index = blockIdx.x % tile_ctas * kInputThreads + threadIdx.x;

@@ -8,7 +8,7 @@ import torch
 from sprat.formats.bits import unpack_bits
 from sprat.formats.elements import FLOAT_DTYPES, FP8, TOKEN_DTYPES, Element
 from sprat.formats.narrow import decode_e8m0
-from sprat.formats.rotation import WIDTHS
+from sprat.formats.rotation import WIDTHS, quantizer_rotates
 from sprat.formats.scheme import Scheme
 from sprat.formats.sparsity import check_positions, is_two_of_four
 from sprat.formats.spec import (
@@ -70,11 +70,9 @@ def check_parts(
             raise ValueError(f"{INPUT_SCALE} was given, but experts scale each token by itself")
         parts[INPUT_SCALE] = Part((1,), torch.float32)
     if INPUT_ROTATION in tensors:
-        if experts or INPUT_ORDER in tensors:
-            raise ValueError(
-                f"{INPUT_ROTATION} cannot be given for experts, or with an input order"
-            )
-        if (width := tensors[INPUT_ROTATION].numel()) not in WIDTHS:
+        if INPUT_ORDER in tensors:
+            raise ValueError(f"{INPUT_ROTATION} cannot be given with an input order")
+        if (width := tensors[INPUT_ROTATION].numel() // math.prod(experts)) not in WIDTHS:
             raise ValueError(f"{INPUT_ROTATION} must have one of {WIDTHS} signs; got {width}")
         parts[INPUT_ROTATION] = Part((width,), torch.int8)
     if absent := [name for name in parts if name not in tensors]:
@@ -90,6 +88,15 @@ def check_parts(
             )
         if tensor.device != tensors[CODES].device:
             raise ValueError(f"{name} and {CODES} are on different devices")
+
+
+def check_experts_rotation(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> None:
+    if (signs := tensors.get(INPUT_ROTATION)) is None:
+        return
+    if not quantizer_rotates(spec.scheme):
+        raise ValueError(f"experts in {spec.scheme.format} take no {INPUT_ROTATION}")
+    if not signs.is_meta and (signs != signs[0]).any():
+        raise ValueError(f"all experts must have the same {INPUT_ROTATION}")
 
 
 def check_values(spec: WeightSpec, tensors: Mapping[str, torch.Tensor]) -> None:

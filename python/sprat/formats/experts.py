@@ -8,7 +8,7 @@ import torch
 
 from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.formats.scheme import Scheme, UnsupportedError
-from sprat.formats.spec import INPUT_ORDER, WeightSpec
+from sprat.formats.spec import INPUT_ORDER, INPUT_ROTATION, WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
 MOST_EXPERTS = 1024  # SPRAT_MOST_EXPERTS of kernels/abi/sprat.h.
@@ -67,7 +67,9 @@ class ExpertWeights:
         if count == 1:
             return self
         whole, width = self.without_down_order(), 1 + self.has_gate
-        start, length = inner_run(self.down.spec, index, count)
+        start, length = inner_run(
+            self.down.spec, self.down.tensors.get(INPUT_ROTATION), index, count
+        )
         rows = (1, width * start, width * length)
         return ExpertWeights(
             whole.up.narrow(*rows),
@@ -92,10 +94,13 @@ def check_shapes(up: tuple[int, ...], down: tuple[int, ...]) -> None:
         raise UnsupportedError(f"a layer has from 1 to {MOST_EXPERTS} experts; got {up[0]}")
 
 
-def inner_run(down: WeightSpec, index: int, count: int) -> tuple[int, int]:
+def inner_run(
+    down: WeightSpec, signs: torch.Tensor | None, index: int, count: int
+) -> tuple[int, int]:
     """Its start and length. Nothing outside the layer sees it, so runs need not be equal."""
     groups = [scheme.group_size for scheme in Scheme.every(down.scheme.format)]
     inner, unit = down.in_features, max(_SHORTEST_RUN, min(filter(None, groups), default=0))
+    unit = unit if signs is None else max(unit, signs.shape[-1])
     if (units := inner // unit) < count:
         raise UnsupportedError(f"experts {inner} wide have no {count} runs of {unit}")
     start, end = (unit * (units * shard // count) for shard in (index, index + 1))

@@ -13,7 +13,15 @@ from sprat.formats.codes import unscaled_values
 from sprat.formats.elements import TOKEN_DTYPES, Element
 from sprat.formats.experts import ExpertWeights
 from sprat.formats.grid import grouped
-from sprat.formats.spec import CHANNEL_SCALES, CODES, INPUT_ORDER, INPUT_SCALE, SCALES
+from sprat.formats.rotation import rotated_in_order
+from sprat.formats.spec import (
+    CHANNEL_SCALES,
+    CODES,
+    INPUT_ORDER,
+    INPUT_ROTATION,
+    INPUT_SCALE,
+    SCALES,
+)
 from sprat.formats.weight import QuantizedWeight
 
 # fp32 adds this many products of int8s exactly.
@@ -66,6 +74,7 @@ def reference_experts(
             (downs[expert], experts.down_bias, ACTIVATIONS[None]),
         ):
             y = y[:, weight.tensors[INPUT_ORDER]] if INPUT_ORDER in weight.tensors else y
+            y = rotated_in_order(y, weight.tensors.get(INPUT_ROTATION))
             y = finish(reference_linear(y, weight, None if bias is None else bias[expert]))
             y = y.to(x.dtype)
         terms[slots] = y.float() * weights[slots][:, None].float()

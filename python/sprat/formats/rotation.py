@@ -7,7 +7,15 @@ import math
 
 import torch
 
+from sprat.formats.elements import Element
+from sprat.formats.scheme import Scheme
+
 WIDTHS = (16, 64)  # Squares, so that every float type holds the matrix exactly.
+
+
+def quantizer_rotates(scheme: Scheme) -> bool:
+    """Whether the format's input quantizer can rotate on its way. Experts have no other way."""
+    return bool(scheme.input_element) or scheme.input_block_scale in (Element.E8M0, Element.E4M3)
 
 
 def default_signs(k: int, device: torch.device) -> torch.Tensor:
@@ -28,6 +36,11 @@ def matrix_of(signs: torch.Tensor) -> torch.Tensor:
 
 def rotated(x: torch.Tensor, signs: torch.Tensor | None) -> torch.Tensor:
     return x if signs is None else times_blocks(x, matrix_of(signs))
+
+
+def rotated_in_order(x: torch.Tensor, signs: torch.Tensor | None) -> torch.Tensor:
+    """With the bits that the kernels give."""
+    return x if signs is None else times_blocks_in_order(x, matrix_of(signs))
 
 
 def times_blocks(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

@@ -95,9 +95,10 @@ class QuantizedWeight:
         if first.experts or any(w.shape != first.shape for w in weights):
             shapes = sorted({w.shape for w in weights})
             raise ValueError(f"experts must all be of one shape [N, K]; got {shapes}")
-        for name in first.tensors.keys() & {INPUT_SCALE, INPUT_ROTATION}:
-            raise ValueError(f"experts take no {name}")
+        if INPUT_SCALE in first.tensors:
+            raise ValueError(f"experts take no {INPUT_SCALE}")
         tensors = {name: torch.stack([w.tensors[name] for w in weights]) for name in first.tensors}
+        checks.check_experts_rotation(first.spec, tensors)
         return QuantizedWeight(first.spec, tensors, len(weights))
 
     @property
@@ -124,6 +125,8 @@ class QuantizedWeight:
     def check(self) -> QuantizedWeight:
         """Raises ValueError if no quantizer could have written its tensors, or else returns it."""
         checks.check_parts(self.spec, self.tensors, self.shape[:-2])
+        if self.experts:
+            checks.check_experts_rotation(self.spec, self.tensors)
         if self.device.type != "meta":
             for weight in self.unbind() if self.experts else [self]:
                 checks.check_values(weight.spec, weight.tensors)
@@ -183,7 +186,9 @@ class QuantizedWeight:
         """Says that its codes are of a weight that was rotated so."""
         if signs is None:
             return self
-        return replace(self, tensors=self.tensors | {INPUT_ROTATION: signs})
+        return replace(
+            self, tensors=self.tensors | {INPUT_ROTATION: signs.repeat(*self.shape[:-2], 1)}
+        )
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({list(self.shape)}, {self.spec.scheme})"
@@ -193,6 +198,8 @@ def quantize_weight(
     weight: torch.Tensor, spec: WeightSpec, rotation: torch.Tensor | None = None
 ) -> QuantizedWeight:
     """For a weight, or a stack of them, that has been checked already."""
+    if rotation is not None and weight.dim() == 3:  # Each needs a copy in fp32.
+        return QuantizedWeight.stack([quantize_weight(expert, spec, rotation) for expert in weight])
     if rotation is not None:
         turned = rotated(weight.detach().float(), rotation)
         return quantize_weight(turned, spec)._with_rotation(rotation)

@@ -11,12 +11,14 @@ from torch.autograd import forward_ad
 
 from sprat.formats.experts import ExpertWeights, check_shapes
 from sprat.formats.gating import Gating, alternating_rows
-from sprat.formats.spec import INPUT_ORDER
+from sprat.formats.spec import INPUT_ORDER, INPUT_ROTATION
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.packed import PackedLayer
+from sprat.nn.recipe import Recipe
 from sprat.runtime import native
 from sprat.runtime.backends import forcing
 from sprat.runtime.experts import routed_experts
+from sprat.runtime.gradients import needs_gradients
 from sprat.runtime.invariance import invariance
 from sprat.runtime.operators import check_float
 
@@ -59,24 +61,24 @@ class Experts(nn.Module):
         alpha: float = 1.0,
         up_offset: float = 0.0,
         prune: Literal["magnitude"] | None = None,
+        rotate: bool | None = None,
         **options: Any,
     ) -> Self:
         """From [E, 2I, H], with all gates before all ups, and [E, H, I]. [E, I, H] has no gate.
 
         Between them comes `activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`.
         `activation` is "silu", which is `g * sigmoid(alpha * g)`, "gelu", "gelu_tanh", "relu" or
-        "relu2". `options` are the format's, as in `quantize`; a `QuantizedWeight` keeps its own.
+        "relu2". `rotate` and the format's `options` are as in `quantize`; a `QuantizedWeight`
+        keeps its own.
         """
         if not (isinstance(gate_up, Weight) and isinstance(down, Weight)):
             raise TypeError("gate_up and down must be tensors or QuantizedWeights")
         check_shapes(gate_up.shape, down.shape)
         gating = Gating(activation, gate_up.shape[1] != down.shape[2], limit, alpha, up_offset)
         dtype = down.dtype if isinstance(down, torch.Tensor) else torch.bfloat16
+        recipe = Recipe(format, options, prune=prune, rotate=rotate)
         up, down = (
-            QuantizedWeight.from_float(w, format, prune=prune, **options)
-            if isinstance(w, torch.Tensor)
-            else w
-            for w in (gate_up, down)
+            recipe.quantize([""], w) if isinstance(w, torch.Tensor) else w for w in (gate_up, down)
         )
         weights = ExpertWeights(up, down, gate_up_bias, down_bias)
         rows = alternating_rows(up.shape[1]) if gating.has_gate else torch.arange(up.shape[1])
@@ -141,16 +143,15 @@ class Experts(nn.Module):
         tensors += (down._buffers["_packed"], biases[1])  # type: ignore[assignment]
         plans = (0, plan, plan) if (plan := invariance.plan) else ()
         rest = (up._fields, down._fields, *self._gating_numbers, self._choices(), plans)
+        signs = up._buffers[INPUT_ROTATION], down._buffers[INPUT_ROTATION]
         backend = up._routes.get((forced, x.dtype))
-        needs_gradients = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in (x, weights, *biases)
-        )
+        is_tracked = needs_gradients(x, weights, *biases)
         is_direct = backend is not None and backend == down._routes.get((forced, x.dtype))
         y: torch.Tensor
-        if is_direct and not needs_gradients and not torch.compiler._is_exporting_flag:
-            y = native.call(torch.ops.sprat.experts.default, *tensors, backend, *rest)
+        if is_direct and not is_tracked and not torch.compiler._is_exporting_flag:
+            y = native.call(torch.ops.sprat.experts.default, *tensors, backend, *rest, *signs)
         else:
-            y = routed_experts(*tensors, up._home, down._home, *rest, forced)
+            y = routed_experts(*tensors, *signs, up._home, down._home, *rest, forced)
         return y
 
 

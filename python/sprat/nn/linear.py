@@ -11,15 +11,15 @@ from torch.autograd import forward_ad
 
 from sprat.formats.activations import ACTIVATIONS, activation_number
 from sprat.formats.elements import FLOAT_ELEMENTS
-from sprat.formats.rotation import times_blocks, times_blocks_in_order
+from sprat.formats.rotation import quantizer_rotates, times_blocks, times_blocks_in_order
 from sprat.formats.scheme import GroupSize
-from sprat.formats.spec import INPUT_ORDER, INPUT_SCALE
+from sprat.formats.spec import INPUT_ORDER, INPUT_ROTATION, INPUT_SCALE
 from sprat.formats.weight import QuantizedWeight
 from sprat.nn.float_layers import float_weight
 from sprat.nn.matrix import MatrixLayer
 from sprat.runtime import native, operators
-from sprat.runtime.backends import forcing
-from sprat.runtime.gradients import WithGradients
+from sprat.runtime.backends import NATIVE_BACKENDS, forcing
+from sprat.runtime.gradients import WithGradients, needs_gradients
 from sprat.runtime.invariance import invariance
 from sprat.runtime.slabs import may_take_slabs
 
@@ -109,23 +109,34 @@ class Linear(MatrixLayer):
         order = self._buffers[INPUT_ORDER]
         if order is not None and x.shape[-1:] == order.shape:  # The operator refuses other shapes.
             x = x.index_select(-1, order)
-        if (rotation := self._buffers["_rotation"]) is not None and x.dim():
-            x = (times_blocks_in_order if plan else times_blocks)(x, rotation)
         backend = self._routes.get((forced, dtype or x.dtype))
         output = int(FLOAT_ELEMENTS[dtype]) if dtype else 0
         fixed_scale = self._buffers[INPUT_SCALE]
         rest = (self._fields, activation, token_scales, output, fixed_scale, plan, gate)
-        y: torch.Tensor
         # An export may run elsewhere. Compiled by torch 2.11, is_exporting() is always true.
-        if backend is None or torch.compiler._is_exporting_flag or may_take_slabs(backend, x):
+        if torch.compiler._is_exporting_flag:
+            backend = None
+        is_tracked = needs_gradients(x, bias)
+        y: torch.Tensor
+        if (rotation := self._buffers["_rotation"]) is not None and x.dim():
+            if backend and not is_tracked and self._is_rotated_by(backend):
+                more = (False, self._buffers[INPUT_ROTATION])
+                y = native.call(
+                    torch.ops.sprat.linear.default, x, packed, bias, backend, *rest, *more
+                )
+                return y
+            x = (times_blocks_in_order if plan else times_blocks)(x, rotation)
+        if backend is None or may_take_slabs(backend, x):
             y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
-        elif torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
+        elif is_tracked:
             y = WithGradients.apply(x, packed, bias, backend, *rest, forced)
         else:
             y = native.call(torch.ops.sprat.linear.default, x, packed, bias, backend, *rest)
         return y
+
+    def _is_rotated_by(self, backend: str) -> bool:
+        """Whether the back end's input quantizer can do the rotation."""
+        return NATIVE_BACKENDS[backend].rotates and quantizer_rotates(self._spec.scheme)
 
     def _differentiable_anyhow(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """For torch.func and forward mode: the kernel's values, and a float layer's derivatives."""

@@ -101,7 +101,7 @@ class PackedLayer(nn.Module):
                 name, weight.tensors[name].clone() if name in weight.tensors else None
             )
         signs = weight.tensors.get(INPUT_ROTATION)
-        matrix = None if signs is None else matrix_of(signs).to(self._dtype)
+        matrix = None if signs is None or weight.experts else matrix_of(signs).to(self._dtype)
         self.register_buffer("_rotation", matrix, persistent=False)
         self._spec, self._fields, self._home = spec, spec.fields(weight.experts or 1), home
         self._routes = direct_routes(asked, device, home)

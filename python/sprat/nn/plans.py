@@ -128,9 +128,10 @@ def _refusal(model: nn.Module, splits: dict[str, Split], count: int) -> str:
 def _experts_refusal(layer: Experts, way: str, count: int) -> str:
     if way == EXPERT:
         return f"there are {layer.num_experts} experts" if layer.num_experts < count else ""
+    spec, signs = layer.down_proj._spec, layer.down_proj._buffers[INPUT_ROTATION]
     try:
         for index in range(count if count > 1 else 0):
-            input_run_spec(layer.down_proj._spec, *inner_run(layer.down_proj._spec, index, count))
+            input_run_spec(spec, *inner_run(spec, signs, index, count))
     except ValueError as error:
         return str(error)
     return ""

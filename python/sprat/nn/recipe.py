@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sprat.formats.checks import check_float_weight, check_pruning
-from sprat.formats.rotation import default_signs
+from sprat.formats.rotation import default_signs, quantizer_rotates
 from sprat.formats.scheme import Scheme
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight, quantize_weight
@@ -86,9 +86,8 @@ class Recipe:
         return not scheme.is_sparse and (gains if self._smooth is None else self._smooth)
 
     def rotation_for(self, weight: torch.Tensor, spec: WeightSpec) -> torch.Tensor | None:
-        """Experts take none."""
         is_wanted = spec.scheme.format in _ROTATED if self._rotate is None else self._rotate
-        if is_wanted and weight.dim() == 2:
+        if is_wanted and (weight.dim() == 2 or quantizer_rotates(spec.scheme)):
             return default_signs(spec.in_features, weight.device)
         return None
 

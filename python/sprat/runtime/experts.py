@@ -8,7 +8,8 @@ import torch
 from sprat.formats.experts import ExpertWeights
 from sprat.formats.gating import apply_gating
 from sprat.formats.reference import reference_experts, slots_of_experts
-from sprat.formats.spec import INPUT_ORDER, WeightSpec
+from sprat.formats.rotation import matrix_of, rotated_in_order, times_blocks
+from sprat.formats.spec import INPUT_ORDER, INPUT_ROTATION, WeightSpec
 from sprat.runtime import native, shapes
 from sprat.runtime.backends import REFERENCE
 from sprat.runtime.invariance import token_by_token
@@ -18,15 +19,17 @@ from sprat.runtime.selection import GroupedSpec, same_layout
 
 _ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor? up_bias, Tensor? orders, "
-    "Tensor down, Tensor? down_bias, str up_home, str down_home, int[] up_spec, int[] down_spec, "
+    "Tensor down, Tensor? down_bias, Tensor? up_signs, Tensor? down_signs, "
+    "str up_home, str down_home, int[] up_spec, int[] down_spec, "
     "int activation, float[] gate, int choices, int[] plans, str forced"
 )
-_TENSORS = 8
+_TENSORS = 10
 
 
 class _Stack(NamedTuple):
     packed: torch.Tensor
     bias: torch.Tensor | None
+    signs: torch.Tensor | None
     home: str
     spec: WeightSpec
     experts: int
@@ -42,8 +45,11 @@ class _Stack(NamedTuple):
         packed = packed_expert(self.packed, self.spec, self.home, self.experts, expert)
         bias = None if self.bias is None else self.bias[expert]
         plain = (0, None, 0, None, 0, ())
+        signs = None if self.signs is None else self.signs[expert]
+        x = rotated_in_order(x, signs)
         y = routed_linear(x, packed, bias, self.home, self.spec.fields(), *plain, forced)
-        return y, dequantize(packed, self.spec, self.home, x.dtype)
+        weight = dequantize(packed, self.spec, self.home, x.dtype)
+        return y, weight if signs is None else times_blocks(weight, matrix_of(signs).T)
 
 
 class _Call(NamedTuple):
@@ -55,6 +61,8 @@ class _Call(NamedTuple):
     orders: torch.Tensor | None
     down_packed: torch.Tensor
     down_bias: torch.Tensor | None
+    up_signs: torch.Tensor | None
+    down_signs: torch.Tensor | None
     up_home: str
     down_home: str
     up_fields: list[int]
@@ -70,8 +78,17 @@ class _Call(NamedTuple):
         require_home(self.down_home)
         up, down = map(WeightSpec.from_fields, (self.up_fields, self.down_fields))
         return (
-            _Stack(self.up_packed, self.up_bias, self.up_home, up, self.up_fields[0]),
-            _Stack(self.down_packed, self.down_bias, self.down_home, down, self.down_fields[0]),
+            _Stack(
+                self.up_packed, self.up_bias, self.up_signs, self.up_home, up, self.up_fields[0]
+            ),
+            _Stack(
+                self.down_packed,
+                self.down_bias,
+                self.down_signs,
+                self.down_home,
+                down,
+                self.down_fields[0],
+            ),
         )
 
     def gating(self, y: torch.Tensor) -> torch.Tensor:
@@ -87,12 +104,23 @@ def _routed_experts(*arguments: Any) -> torch.Tensor:
     if backend == other != REFERENCE:
         held = (up.packed_for(backend), up.bias, call.orders, down.packed_for(backend), down.bias)
         y: torch.Tensor = native.call(
-            torch.ops.sprat.experts.default, *call[:3], *held, backend, *call[10:-1]
+            torch.ops.sprat.experts.default,
+            *call[:3],
+            *held,
+            backend,
+            *call[12:-1],
+            up.signs,
+            down.signs,
         )
         return y
     experts = ExpertWeights(up.unpacked(), down.unpacked(), up.bias, down.bias)
-    if call.orders is not None:
-        experts.up.tensors[INPUT_ORDER] = call.orders
+    for weight, name, part in [
+        (experts.up, INPUT_ORDER, call.orders),
+        (experts.up, INPUT_ROTATION, up.signs),
+        (experts.down, INPUT_ROTATION, down.signs),
+    ]:
+        if part is not None:
+            weight.tensors[name] = part
     of_tokens = functools.partial(reference_experts, experts=experts, gating=call.gating)
     return (token_by_token(of_tokens, *call[:3]) if call.plans else of_tokens(*call[:3])).to(
         x.dtype

@@ -28,7 +28,7 @@ def linear_output(
     fixed_scale: torch.Tensor | None = None,
     plan: int = 0,
     gate: Sequence[float] = (),
-    forced: str = "",
+    *others: object,
 ) -> torch.Tensor:
     check_devices(x, packed, bias, token_scales)  # One meta tensor is enough to bring a call here.
     dtype = x.dtype if token_scales is None else FLOAT_DTYPES[Element(output)]
