@@ -101,7 +101,8 @@ def test_hopper_fences_its_loads_before_it_releases_a_stage():
     kernels = [text for text in code.split("Function : ") if "gemm_kernel" in text[:200]]
     events = r"\b(LDSM?|FENCE\.VIEW\.ASYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0)\b"
     for kernel in kernels:
-        seen = re.findall(events, kernel.replace("@!PT LDS", ""))
+        found = re.findall(events, kernel.replace("@!PT LDS", ""))
+        seen = [event for event, _ in itertools.groupby(found)]  # One fence may serve two releases.
         before = [last for last, event in itertools.pairwise(seen) if event.startswith("SYNCS")]
         assert set(before) == {"FENCE.VIEW.ASYNC"}, kernel[:200]
     assert len(kernels) > 500

@@ -73,8 +73,9 @@ def test_it_goes_with_the_weight_through_copies_and_state_dicts():
 
 
 @pytest.mark.compile
-def test_it_compiles_whole():
-    layer, x = layer_of(torch.randn(8, 70)), torch.randn(3, 70)
+@pytest.mark.formats("w8a16", "w4a4", "mxfp4")
+def test_it_compiles_whole(format):
+    layer, x = layer_of(torch.randn(8, 70), format), torch.randn(3, 70)
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
 
 
@@ -142,3 +143,10 @@ def test_experts_share_one_rotation_and_only_where_inputs_are_quantized():
 def test_a_sparse_format_is_refused():
     with pytest.raises(ValueError, match="2:4 weight cannot be rotated"):
         layer_of(torch.randn(8, 64), "w8a8-2:4")
+
+
+@pytest.mark.formats("mxfp4")
+def test_every_back_end_rotates_or_is_given_rotated_inputs(target, format):
+    weight = torch.randn(64, 128, device=target.device).to(target.dtype)
+    layer, x = layer_of(weight, format), weight[:5] / 8
+    assert relative_error(layer(x), x.float() @ weight.float().T) < 0.25

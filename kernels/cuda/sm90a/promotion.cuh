@@ -103,19 +103,20 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
         commit_multiplies();
       }
       const bool is_last = first + Span == kTileK;
+      const bool has_next = kLoadsAhead && k_tiles > 1;
+      // Bytes are the operands themselves, and so cannot be loaded until those have been read.
+      constexpr bool kAreOperands = Decoder::kWords == 8;
+      if (has_next && !kAreOperands) stages.ring.wait_until_filled(), load_ahead();
       fence_async_proxy();
       if (kTile.has_input_scales && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
-      const bool has_next = kLoadsAhead && k_tiles > 1;
-      if (has_next) stages.ring.wait_until_filled();
-      // Bytes are the operands themselves, which are still being read.
-      if (has_next && Decoder::kWords < 8) load_ahead();
+      if (has_next && kAreOperands) stages.ring.wait_until_filled();
       if constexpr (kSumSets == 2) wait_for_multiplies<1>(), promote_part(0);
       wait_for_multiplies<0>();
       if (is_last && !kTile.has_input_scales) {
         stages.ring.emptied(stage).arrive();
         if (has_second) stages.ring.emptied(second_stage).arrive();
       }
-      if (has_next && Decoder::kWords == 8) load_ahead();
+      if (has_next && kAreOperands) load_ahead();
       promote_part(kParts - 1);
     }
     unreleased = stage;

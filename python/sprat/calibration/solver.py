@@ -15,9 +15,9 @@ from sprat.formats.rotation import rotated
 from sprat.formats.spec import WeightSpec
 from sprat.formats.weight import QuantizedWeight
 
-# Of the mean diagonal, added to it so that inputs that were seldom seen are not leant on. The later
+# Of each input's own energy, added to it so that chance correlations are not leant on. The later
 # ones are for when rounding has left the matrix indefinite.
-_DAMPINGS = (0.01, 0.1, 1.0)
+_DAMPINGS = (0.06, 0.2, 1.0)
 # Errors reach the columns past a batch only when it ends, in one matrix product.
 _BATCH_COLUMNS = 128
 
@@ -107,7 +107,9 @@ def _cholesky(hessian: torch.Tensor, order: torch.Tensor, tokens: int) -> torch.
     for damping in _DAMPINGS:
         # Transposed, since LAPACK would copy a matrix that lies by rows.
         lower = hessian[order[:, None], order].div_(mean.where(mean > 0, 1)).T
-        lower.diagonal().add_(damping + scarcity)
+        # Not by the mean, or a few huge inputs would drown the rest. Quiet ones count as typical.
+        energies = lower.diagonal()
+        energies += (damping + scarcity) * energies.clamp(min=energies.median().clamp(min=1e-6))
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:
             return lower
