@@ -109,7 +109,7 @@ def _cholesky(hessian: torch.Tensor, order: torch.Tensor, tokens: int) -> torch.
         lower = hessian[order[:, None], order].div_(mean.where(mean > 0, 1)).T
         # Not by the mean, or a few huge inputs would drown the rest. Quiet ones count as typical.
         energies = lower.diagonal()
-        energies += (damping + scarcity) * energies.clamp(min=energies.median().clamp(min=1e-6))
+        energies += damping * energies.clamp(min=energies.median().clamp(min=1e-6)) + scarcity
         torch.linalg.cholesky_ex(lower, out=(lower, failed))
         if not failed:
             return lower
