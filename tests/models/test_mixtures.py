@@ -9,7 +9,15 @@ import sprat
 from sprat.cli.main import main
 from support import logits_of, relative_error
 from tiny_models import tiny_mixture
-from writers import MIXTRAL_NAMES, QWEN_NAMES, mxfp4_experts, packed, with_packed_experts, write
+from writers import (
+    MIXTRAL_NAMES,
+    QWEN_NAMES,
+    mxfp4_experts,
+    packed,
+    stacked_fp8_experts,
+    with_packed_experts,
+    write,
+)
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "format": "gptq_v2"}
 WEIGHTS = {"num_bits": 4, "group_size": 32, "symmetric": False}
@@ -180,6 +188,51 @@ def test_mxfp4_of_gpt_oss(tmp_path):
     model = tiny_mixture("gpt_oss", intermediate_size=96)
     write(tmp_path, model, mxfp4_experts(model), {"quant_method": "mxfp4"})
     assert "mxfp4a16" in repr(assert_opens_as(tmp_path, model))
+
+
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+@pytest.mark.parametrize(
+    ("kind", "hidden", "inner", "block", "flipped"),
+    [
+        ("qwen3_moe", 256, 128, 128, False),
+        ("qwen3_moe", 256, 128, 128, True),  # As Qwen3-VL's. Its gate and up are square.
+        ("qwen3_moe", 256, 256, 128, True),  # Here the down is.
+        ("qwen3_moe", 64, 96, None, False),
+        ("llama4_text", 64, 96, None, False),
+        ("gpt_oss", 64, 96, None, False),
+    ],
+)
+def test_fp8_experts_that_are_saved_as_stacks(kind, hidden, inner, block, flipped, tmp_path):
+    key = "moe_intermediate_size" if kind == "qwen3_moe" else "intermediate_size"
+    model = tiny_mixture(kind, hidden_size=hidden, **{key: inner})
+    settings = FP8_BLOCKS if block else {"quant_method": "fp8", "activation_scheme": "static"}
+    write(tmp_path, model, stacked_fp8_experts(model, block, flipped), settings)
+    loaded = sprat.load(tmp_path)
+    assert repr(loaded).count("format=fp8-block" if block else "format=fp8,") >= 2
+    found = loaded.dequantize().state_dict()
+    assert all(torch.equal(found[key], tensor) for key, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("holds codes, but", lambda key, scales: {}),
+        (
+            "0.down_proj.weight holds codes",
+            lambda key, scales: {} if "down" in key else {key: scales},
+        ),
+        (r"_scale_inv must have \d+ experts, but has 2", lambda key, scales: {key: scales[:2]}),
+    ],
+)
+def test_a_stack_of_fp8_experts_needs_all_its_scales(words, change, tmp_path):
+    tensors = stacked_fp8_experts(model := tiny_mixture("qwen3_moe"), 128)
+    for key in [key for key in tensors if "layers.1." in key and key.endswith("scale_inv")]:
+        tensors |= change(key, tensors.pop(key))
+    write(tmp_path, model, tensors, FP8_BLOCKS)
+    with pytest.raises(ValueError, match=words):
+        sprat.load(tmp_path)
 
 
 def test_a_missing_bias_of_one_expert_is_named(tmp_path):

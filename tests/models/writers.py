@@ -136,6 +136,22 @@ def mxfp4_experts(model):
     return tensors
 
 
+def stacked_fp8_experts(model, block=None, flipped=False):
+    """Likewise, as transformers names them. `flipped` saves the stacks transposed."""
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for name, weight in model.named_parameters():
+        if weight.dim() == 3:
+            codes = (64 * torch.randn(weight.shape)).to(torch.float8_e4m3fn)
+            rows, columns = (torch.arange(size) // (block or size) for size in weight.shape[1:])
+            scales = (1 + torch.rand(len(weight), rows[-1] + 1, columns[-1] + 1)) / 1024
+            weight.data.copy_(codes.float() * scales[:, rows][:, :, columns])
+            for key, stack in {name: codes, f"{name}_scale_inv": scales}.items():
+                tensors[key] = stack.mT if flipped else stack
+            if not block:
+                tensors[f"{name}_activation_scale"] = torch.ones(len(weight))
+    return tensors
+
+
 def write(folder, model, tensors, settings, renames=None):
     for old, new in (renames or {}).items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}

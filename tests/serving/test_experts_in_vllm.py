@@ -4,9 +4,16 @@ import torch
 import sprat
 from engines import DEVICE, DTYPE, ON_GPU, SAME, assert_refused, engine, error_against, model_in
 from sprat.vllm.experts_receiver import saved_name_of
-from test_mixtures import LAYOUTS, experts_in
+from test_mixtures import FP8_BLOCKS, LAYOUTS, experts_in
 from tiny_models import tiny_mixture
-from writers import MIXTRAL_NAMES, QWEN_NAMES, mxfp4_experts, with_packed_experts, write
+from writers import (
+    MIXTRAL_NAMES,
+    QWEN_NAMES,
+    mxfp4_experts,
+    stacked_fp8_experts,
+    with_packed_experts,
+    write,
+)
 
 SIZES = {"hidden_size": 128, "head_dim": 32}
 
@@ -41,6 +48,17 @@ def test_mxfp4_of_gpt_oss(tmp_path):
     model = tiny_mixture("gpt_oss", **SIZES | {"head_dim": 64})
     write(tmp_path, model, mxfp4_experts(model), {"quant_method": "mxfp4"})
     assert_serves(tmp_path, model)
+
+
+def test_fp8_experts_that_are_saved_as_stacks(tmp_path):
+    model = tiny_mixture("qwen3_moe", **SIZES, moe_intermediate_size=128)
+    write(tmp_path, model, stacked_fp8_experts(model, 128, flipped=True), FP8_BLOCKS)
+    expected = experts_in(sprat.load(tmp_path))
+    with engine(tmp_path, quantization="sprat") as llm:
+        for ours, theirs in zip(experts_in(model_in(llm)), expected, strict=True):
+            for part in ("up", "down"):
+                values = (getattr(e._weights(), part).dequantize().cpu() for e in (ours, theirs))
+                assert torch.equal(*values)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

@@ -32,6 +32,11 @@ class _Source(NamedTuple):
     rows: dict[str, Any]  # Those of its outputs that each of the model's layers holds now.
 
 
+def _holds_codes(part: str, tensor: SavedTensor) -> bool:
+    is_weight = part == "weight" or part.endswith("_proj")  # A stack of experts has no suffix.
+    return is_weight and tensor.get_dtype().startswith(("F8", "I", "U"))
+
+
 class Reading(WeightConverter):  # type: ignore[misc]
     """One of transformers' converters. It leaves each layer a placeholder for its weight."""
 
@@ -71,8 +76,9 @@ class Reading(WeightConverter):  # type: ignore[misc]
                 continue
             if self._scheme and self._scheme.is_quantized(name, parts):
                 self._add_source(name, parts)
-            elif "weight" in parts and parts["weight"].get_dtype().startswith(("F8", "I", "U")):
-                raise ValueError(f"{name}.weight holds codes, but the checkpoint lacks its scales")
+            elif codes := [part for part in parts if _holds_codes(part, parts[part])]:
+                key = f"{name}.{codes[0]}"
+                raise ValueError(f"{key} holds codes, but the checkpoint lacks its scales")
             elif "scales" in parts and (act := activations.get(self._rename(f"{name}.scales")[0])):
                 scales = torch.empty(parts["scales"].get_shape(), dtype=model.dtype, device="meta")
                 model.set_submodule(act, ScaledActivation(self._modules[act], scales))

@@ -20,8 +20,10 @@ _ROLE = f"(?P<role>{'|'.join(_ROLES)})"
 _KEYS = [
     rf"(?P<layer>.*?\bexperts)(\.experts)?\.(?P<expert>\d+)\.{_ROLE}\.(?P<part>{PART})",
     rf"(?P<layer>.*\bexperts)\.{_ROLE}s\.(?P<expert>\d+)\.(?P<part>{PART})",
-    rf"(?P<layer>.*\bexperts)\.{_ROLE}[._](?P<part>\w+)",
+    rf"(?P<layer>.*\bexperts)\.{_ROLE}([._](?P<part>\w+))?",
 ]
+# What the parts of a stack are called in a linear layer.
+_PARTS = {None: "weight", "scale_inv": "weight_scale_inv"}
 
 
 class ExpertsShape(NamedTuple):
@@ -55,11 +57,14 @@ class SavedExperts:
     def add(self, key: str, tensor: Any) -> None:
         found, self.tensors[key] = _match(key), tensor
         assert found
-        expert, name = found.groupdict().get("expert"), key[: found.start("part") - 1]
+        expert, name = (
+            found.groupdict().get("expert"),
+            key[: found.start("part") - 1 if found["part"] else None],
+        )
         place = (None if expert is None else int(expert), _ROLES[found["role"]])
         parts = self._modules.setdefault(place, (name, {}))[1]
-        if parts.setdefault(found["part"], key) != key:
-            raise ValueError(f"the checkpoint has both {key} and {parts[found['part']]}")
+        if (first := parts.setdefault(_PARTS.get(found["part"], found["part"]), key)) != key:
+            raise ValueError(f"the checkpoint has both {key} and {first}")
 
     def is_quantized(self, scheme: CheckpointScheme) -> bool:
         return any(scheme.is_quantized(*module) for module in self._modules.values())
@@ -82,10 +87,36 @@ class SavedExperts:
             for expert in chosen:
                 yield [self._decode(scheme, shape, expert, role) for role in (*roles, "down")]
             return
+        if scheme.layers is None and "weight" in self._modules[None, "down"][1]:
+            yield from self._unstacked(shape).projections(scheme, shape, chosen)
+            return
         stacks = [self._decode(scheme, shape, None, role) for role in (*roles, "down")]
         each = [(stack.weight.unbind(), stack.bias) for stack in stacks]
         for e in chosen:
             yield [Projection(of[e], None if bias is None else bias[e]) for of, bias in each]
+
+    def _unstacked(self, shape: ExpertsShape) -> "SavedExperts":
+        """Stacks of codes, such as FP8 ones, lie as the float weights did: some are [E, K, N]."""
+        stacks = {
+            (role, part): (key, self.tensors[key][...])
+            for (_, role), (_, keys) in self._modules.items()
+            for part, key in keys.items()
+        }
+        is_transposed = any(
+            stack.shape[-1:] != (shape.inner if role == "down" else shape.hidden,)
+            for (role, part), (_, stack) in stacks.items()
+            if part == "weight"
+        )
+        each = SavedExperts(self.name)
+        each.caveats = self.caveats
+        for (role, part), (key, stack) in stacks.items():
+            stack = stack.flatten().expand(shape.experts) if stack.numel() == 1 else stack
+            if len(stack) != shape.experts:
+                raise ValueError(f"{key} must have {shape.experts} experts, but has {len(stack)}")
+            for expert, tensor in enumerate(stack):
+                tensor = tensor.T.contiguous() if is_transposed and tensor.dim() == 2 else tensor
+                each.add(f"{self.name}.{expert}.{role}_proj.{part}", tensor)
+        return each
 
     def _decode(
         self, scheme: CheckpointScheme, shape: ExpertsShape, expert: int | None, role: str
@@ -108,11 +139,13 @@ class SavedExperts:
                 raise ValueError(f"layer {name}: experts take their activation from the config")
             self.caveats.update(caveats)
             weight.tensors.pop(INPUT_SCALE, None)  # A token's own is never coarser.
+        elif "weight" in tensors and tensors["weight"].dtype not in FLOATS:
+            raise ValueError(f"{name}.weight holds codes, but the checkpoint lacks its scales")
         else:
             weight = saved.take("weight", FLOATS, size)
             if tensors:
                 raise ValueError(f"layer {name}: it has the unexpected tensor {min(tensors)}")
-        # Stacks are sprat's or gpt-oss's, whose gates and ups alternate already.
+        # Whole stacks are sprat's or gpt-oss's, whose gates and ups alternate already.
         if role == "gate_up" and expert is not None and shape.is_concatenated:
             return _alternating(Projection(weight, bias))
         return Projection(weight, bias)

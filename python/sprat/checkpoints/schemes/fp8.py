@@ -4,7 +4,6 @@ from sprat.checkpoints.schemes import floats, qweight
 from sprat.checkpoints.schemes.base import CheckpointScheme, Decoded, SavedLayer
 from sprat.checkpoints.schemes.inputs import Inputs, with_inputs
 from sprat.checkpoints.schemes.settings import FLOAT_CACHE, Settings
-from sprat.formats.scheme import UnsupportedError
 
 # `scale_fmt` has the inputs' scales rounded to powers of two. Leaving them is never coarser.
 _KNOWN_KEYS = """fmt activation_scheme weight_block_size scale_fmt ignored_layers dequantize
@@ -23,8 +22,6 @@ def scheme(settings: Settings) -> CheckpointScheme:
     cache = (FLOAT_CACHE,) if settings.get("kv_cache_scheme") else ()
 
     def take_weight(layer: SavedLayer) -> Decoded:
-        if len(layer.shape) == 3:
-            raise UnsupportedError("sprat reads FP8 experts one by one, and not as a stack")
         codes, part = layer.take("weight", [floats.E4M3], layer.shape), layer.name_of(*_SCALES)
         if cache:
             layer.discard("output_scale")
@@ -34,4 +31,4 @@ def scheme(settings: Settings) -> CheckpointScheme:
             decoded = floats.fp8_by_channel(layer, codes, part, inputs)
         return with_inputs(decoded, layer, inputs).with_caveats(cache)
 
-    return CheckpointScheme(lambda _, parts: bool({*_SCALES, "scale_inv"} & {*parts}), take_weight)
+    return CheckpointScheme(lambda _, parts: bool({*_SCALES} & {*parts}), take_weight)
