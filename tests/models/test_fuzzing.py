@@ -1,5 +1,6 @@
 """Seeded damage to checkpoints. SPRAT_TEST_CASES sets how many each gets."""
 
+import copy
 import json
 import os
 import random
@@ -10,6 +11,9 @@ import safetensors.torch
 import torch
 
 import sprat
+from sprat.checkpoints.opening import open_checkpoint
+from sprat.checkpoints.schemes.base import SavedLayer, split_key
+from sprat.checkpoints.schemes.methods import scheme_of
 from support import TESTS
 
 FIXTURES = TESTS / "models" / "fixtures"
@@ -27,15 +31,18 @@ def places_in(value):
             yield from places_in(value[key])
 
 
-def damage_json(folder, rng):
-    path = rng.choice([folder / "config.json", *sorted(folder.glob("*.json"))])
-    document = json.loads(path.read_text())
-    part = rng.choice([document, document.get("quantization_config", document)])
-    owner, key = rng.choice(list(places_in(part)))
+def damage_a_value(document, rng):
+    owner, key = rng.choice(list(places_in(document)))
     if rng.random() < 0.2:
         del owner[key]
     else:
-        owner[key] = rng.choice(ODD_VALUES)
+        owner[key] = copy.deepcopy(rng.choice(ODD_VALUES))
+
+
+def damage_json(folder, rng):
+    path = rng.choice([folder / "config.json", *sorted(folder.glob("*.json"))])
+    document = json.loads(path.read_text())
+    damage_a_value(rng.choice([document, document.get("quantization_config", document)]), rng)
     path.write_text(json.dumps(document))
 
 
@@ -80,3 +87,29 @@ def test_a_damaged_checkpoint_loads_whole_or_is_refused(original, tmp_path):
             for layer in model.modules():
                 assert not isinstance(layer, sprat.Linear) or layer.dequantize().isfinite().all()
         shutil.rmtree(folder)
+
+
+@pytest.mark.filterwarnings("ignore:sprat")
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_damaged_settings_are_refused_by_their_own_reader(folder):
+    """Without `sprat.load`, which would make a ValueError of any crash. vLLM has no such net."""
+    checkpoint, layers = open_checkpoint(folder), {}
+    for key, tensor in checkpoint.tensors.items():
+        name, part = split_key(key)
+        layers.setdefault(name, {})[part] = tensor[...]
+    name, module = next(
+        (name, module)
+        for name, module in sprat.load(folder).named_modules()
+        if isinstance(module, sprat.Linear) and name in layers
+    )
+    layers[name].pop("bias", None)
+    layer, refused = SavedLayer(layers[name], tuple(module.weight.shape), [name]), 0
+    for case in range(20 * int(os.environ.get("SPRAT_TEST_CASES", 6))):
+        rng, settings = random.Random(f"{folder.name} {case}"), copy.deepcopy(checkpoint.settings)
+        damage_a_value(rng.choice(settings), rng)
+        try:
+            if (scheme := scheme_of(settings)).is_quantized(name, layer.tensors):
+                assert scheme.decode(layer).weight.dequantize().isfinite().all()
+        except ValueError:
+            refused += 1
+    assert refused

@@ -36,9 +36,10 @@ def test_records_give_their_text_or_messages(name, tmp_path):
     assert read_samples(tmp_path / name) == SAMPLES
 
 
-@pytest.mark.parametrize("text", ["Plain words.\n", "[1] A footnote.", "{braces} in prose"])
-def test_other_text_is_taken_as_it_is(text, tmp_path):
-    (tmp_path / "text").write_text(text)
+@pytest.mark.parametrize("text", ["Plain\n\nwords.", "[1] A footnote.", "{braces} in prose"])
+@pytest.mark.parametrize("end", ["", "\n", "\r\n  \r\n"])
+def test_other_text_is_taken_as_it_is(text, end, tmp_path):
+    (tmp_path / "text").write_text(end + text + end)
     assert read_samples(tmp_path / "text") == [text]
 
 

@@ -1,6 +1,7 @@
 """torch's transforms, exporter and processes."""
 
 import ctypes
+import os
 
 import pytest
 import torch
@@ -101,18 +102,27 @@ class HeapInfo(ctypes.Structure):
 
 @pytest.mark.native
 @pytest.mark.formats("w8a8", "mxfp8")
-def test_no_operator_leaks_host_memory(backend, format):
+def test_no_operator_leaks_memory(backend, format):
+    """SPRAT_TEST_CALLS sets how many calls of each it makes."""
     mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = HeapInfo
-    layer = sprat.Linear.from_linear(nn.Linear(32, 16).to(backend.device, backend.dtype), format)
-    x, used = torch.randn(1, 32).to(backend.device, backend.dtype), []
-    for calls in (200, 2000):
-        for _ in range(calls):
-            layer(x)
-            layer.dequantize()
-            sprat.Linear(layer.quantized_weight())
-            if format == "w8a8":
-                sprat.ops.linear(sprat.ops.quantize_activations(x, "int8"), layer)
-                sprat.ops.sparsify_activations(x)
-        used.append(mallinfo().in_use)
-    assert used[1] - used[0] < 8 * 2000  # One leaked string would take 32 bytes a call.
+    like = {"device": backend.device, "dtype": backend.dtype}
+    layer = sprat.Linear.from_linear(nn.Linear(32, 16, **like), format)
+    x, used = torch.randn(1, 32, **like), []
+    operators = [lambda: layer(x), layer.dequantize, lambda: sprat.Linear(layer.quantized_weight())]
+    if format == "w8a8":
+        weights = (torch.randn(2, n, 32, **like) for n in (64, 32))
+        experts, ids = sprat.Experts.from_weights(*weights, format), x.new_ones(1, 1).int()
+        operators += [
+            lambda: experts(x, ids, x[:, :1]),
+            lambda: sprat.ops.linear(sprat.ops.quantize_activations(x, "int8"), layer),
+            lambda: sprat.ops.sparsify_activations(x),
+        ]
+    calls = int(os.environ.get("SPRAT_TEST_CALLS", 2000))
+    for count in (200, calls):
+        for _ in range(count):
+            for operator in operators:
+                operator()
+        used.append((mallinfo().in_use, x.is_cuda and torch.cuda.memory_reserved(x.device)))
+    assert used[1][0] - used[0][0] < 8 * calls  # One leaked string would take 32 bytes a call.
+    assert used[1][1] == used[0][1]

@@ -18,7 +18,7 @@ def read_samples(path: Path) -> list[str | Chat]:
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text: {error}") from None
     if path.suffix.lower() not in _JSON_SUFFIXES and not _STARTS_AS_JSON.match(text):
-        return [text]
+        return [text.strip()]
     samples, at, decoder = list[str | Chat](), 0, json.JSONDecoder()
     while start := re.compile(r"\S").search(text, at):
         try:

@@ -1,6 +1,7 @@
 """`sprat.load`: `from_pretrained`, held to exactly what a checkpoint has."""
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -74,11 +75,11 @@ def model_of(
 
     kind, options = _class_of(checkpoint), dict[str, Any](quantization_config=SpratConfig())
     check_counts(checkpoint.config, checkpoint)
+    config = options["config"] = kind.config_class.from_dict(copy.deepcopy(checkpoint.config))
     if checkpoint.generation:
         options["generation_config"] = GenerationConfig.from_dict(checkpoint.generation)
     elif kind.can_generate():
         options["generation_config"] = GenerationConfig.from_model_config(dict(checkpoint.config))
-    config = options["config"] = kind.config_class.from_dict(checkpoint.config)
     saved = [tensor.get_dtype() for tensor in checkpoint.tensors.values()]
     counts = dict(zip(FLOATS, map(saved.count, ("F32", "F16", "BF16")), strict=True))
     options["dtype"] = dtype or config.dtype or max(counts, key=counts.__getitem__)
@@ -87,6 +88,10 @@ def model_of(
     token = opened.set(Opened(checkpoint, device, reading))
     try:
         model = kind.from_pretrained(None, state_dict=tensors, **options)
+    except KeyError as error:  # Such as from its table of activations.
+        if unknown := [key for key, value in checkpoint.config.items() if (value,) == error.args]:
+            raise ValueError(f"transformers knows no {unknown[0]} named {error}") from None
+        raise
     finally:
         opened.reset(token)
     model.hf_quantizer.remove_quantization_config(model)

@@ -143,7 +143,8 @@ def _integers(weight: QuantizedWeight, zero_points: bool) -> tuple[str, Any, dic
 
 def _words(fields: torch.Tensor, bits: int) -> torch.Tensor:
     stream = pack_bits(fields, bits)
-    return F.pad(stream, (0, -stream.shape[1] % 4)).contiguous().view(torch.int32)
+    words = F.pad(stream, (0, -stream.shape[1] % 4)).flatten().view(torch.int32)
+    return words.view(len(stream), -1)
 
 
 def _floats(weight: QuantizedWeight) -> tuple[str, Any, dict[str, Any]]:

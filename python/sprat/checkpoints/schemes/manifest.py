@@ -39,7 +39,7 @@ def scheme(manifest: dict[str, Any]) -> CheckpointScheme:
             activation_number(activation := options.pop("activation", None))
             options = Scheme.of(**options).options()
             layers |= dict.fromkeys(map(str, entry["layers"]), (options, activation))
-    except (KeyError, TypeError) as error:
+    except (LookupError, TypeError) as error:
         raise ValueError(f"the schemes in config.json are malformed: {error!r}") from None
 
     def take_weight(layer: SavedLayer) -> Decoded:
