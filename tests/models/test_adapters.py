@@ -47,6 +47,11 @@ def test_trainer_lowers_the_loss_and_the_adapter_reloads(loader, tmp_path):
     assert torch.equal(logits_of(again), logits_of(model))
 
 
+def test_peft_does_not_warn_of_the_layers(recwarn):
+    adapted(llama())
+    assert not [str(warning.message) for warning in recwarn if "layer" in str(warning.message)]
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"use_dora": True}, {"target_modules": ["q_proj"]}], ids=str
 )

@@ -1,6 +1,7 @@
 """Plugs sprat into PEFT, on import. Models without sprat's layers behave as before."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -63,7 +64,9 @@ class QuantizedLora(lora.Linear):  # type: ignore[misc]
 @functools.wraps(_dispatch)
 def dispatch(target: nn.Module, adapter_name: str, **options: Any) -> Any:
     if isinstance(target, Linear) and not options.get("parameter_name"):
-        return QuantizedLora(target, adapter_name, **options)
+        with warnings.catch_warnings():  # PEFT knows quantized layers by a list of their names.
+            warnings.filterwarnings("ignore", "Unsupported layer type")
+            return QuantizedLora(target, adapter_name, **options)
     return _dispatch(target, adapter_name, **options)
 
 

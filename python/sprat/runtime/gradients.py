@@ -5,8 +5,10 @@ from typing import Any
 import torch
 
 from sprat.formats.activations import ACTIVATIONS, activation_number, through_activation
+from sprat.formats.spec import WeightSpec
 from sprat.runtime import native
 from sprat.runtime.operators import routed_linear, times_weight
+from sprat.runtime.slabs import transposed_in_slabs
 
 
 def needs_gradients(*tensors: torch.Tensor | None) -> bool:
@@ -15,23 +17,40 @@ def needs_gradients(*tensors: torch.Tensor | None) -> bool:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> None:
     """`inputs` are those of `routed_linear`, with no gate."""
-    x, ctx.packed, bias, ctx.home, ctx.fields, ctx.activation, _, _, *ctx.rest = inputs
-    if ctx.activation:
+    x, packed, bias, home, fields, activation, _, _, *rest = inputs
+    ctx.call = packed, home, fields, activation, rest
+    if activation:
         ctx.save_for_backward(x, bias)
 
 
 def _gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    if activation := list(ACTIVATIONS)[ctx.activation]:
+    packed, home, fields, activation, rest = ctx.call
+    if activation:
         x, bias = ctx.saved_tensors
-        settings = (ctx.home, ctx.fields, activation_number(None), None, 0, *ctx.rest)
-        grad = through_activation(activation, routed_linear(x, ctx.packed, bias, *settings), grad)
-    for_x, _, for_bias = ctx.needs_input_grad[:3]
+        sums = routed_linear(x, packed, bias, home, fields, activation_number(None), None, 0, *rest)
+        grad = through_activation(list(ACTIVATIONS)[activation], sums, grad)
+    for_x, _, for_bias, *others = ctx.needs_input_grad
     return (
-        times_weight(grad, ctx.packed, ctx.home, ctx.fields, False) if for_x else None,
+        _times_weight(grad, packed, home, fields) if for_x else None,
         None,
         grad.reshape(-1, grad.shape[-1]).sum(0) if for_bias else None,
-        *[None] * 9,
+        *[None] * len(others),
     )
+
+
+def _times_weight(
+    grad: torch.Tensor, packed: torch.Tensor, home: str, fields: list[int]
+) -> torch.Tensor:
+    """The operator is for what records this product, and would double its time on the host."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or type(grad) is not torch.Tensor
+        or needs_gradients(grad)
+        or packed.is_meta
+    ):
+        return times_weight(grad, packed, home, fields, False)  # type: ignore[no-any-return]
+    return transposed_in_slabs(grad, packed, WeightSpec.from_fields(fields), home)
 
 
 def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
@@ -50,10 +69,14 @@ class WithGradients(torch.autograd.Function):
     """For a direct call of a kernel. A formula on its operator would slow every call."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        """As `routed_linear`, for a home that can run the call."""
-        _remember(ctx, inputs)
-        y: torch.Tensor = native.call(torch.ops.sprat.linear.default, *inputs[:-1])
+    def forward(
+        ctx: Any, x: torch.Tensor, packed: torch.Tensor, bias: Any, settings: tuple[Any, ...]
+    ) -> torch.Tensor:
+        """As `routed_linear`, for a home that can run the call. Autograd skips over a tuple."""
+        _remember(ctx, (x, packed, bias, *settings))
+        y: torch.Tensor = native.call(
+            torch.ops.sprat.linear.default, x, packed, bias, *settings[:-1]
+        )
         return y
 
     @staticmethod

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 
 from sprat.formats.spec import WeightSpec
 from sprat.runtime.backends import NATIVE_BACKENDS, REFERENCE
@@ -54,15 +55,19 @@ def linear_in_slabs(
     x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, spec: WeightSpec, home: str
 ) -> torch.Tensor:
     """`x W^T + bias`."""
-    y = x.new_empty(*x.shape[:-1], spec.out_features)
-    tokens, outputs = x.reshape(-1, spec.in_features), y.view(-1, spec.out_features)
-    for rows, _, slab in _slabs(packed, spec, home, x.dtype, spec.in_features):
+    n, k = spec.out_features, spec.in_features
+    if home == REFERENCE or n * k * x.itemsize <= SLAB_BYTES:
+        return F.linear(x.reshape(-1, k), _whole(packed, spec, home, x.dtype), bias).view(
+            *x.shape[:-1], n
+        )
+    y, tokens = x.new_empty(*x.shape[:-1], n), x.reshape(-1, k)
+    height = _even_run(n, SLAB_BYTES // x.itemsize // k)
+    outputs = y.view(-1, n).split(height, 1)
+    for row, _, slab in _slabs(packed, spec, home, x.dtype, height, k):
         if bias is None:
-            torch.mm(tokens, slab.T, out=outputs[:, rows])
-        elif len(slab) == spec.out_features:
-            torch.addmm(bias, tokens, slab.T, out=outputs)
+            torch.mm(tokens, slab.T, out=outputs[row])
         else:  # Into a strided result, cuBLAS would round before it added the bias.
-            outputs[:, rows] = torch.addmm(bias[rows], tokens, slab.T)
+            outputs[row].copy_(F.linear(tokens, slab, bias.narrow(0, row * height, len(slab))))
     return y
 
 
@@ -70,31 +75,38 @@ def transposed_in_slabs(
     y: torch.Tensor, packed: torch.Tensor, spec: WeightSpec, home: str
 ) -> torch.Tensor:
     """`y W`. Slabs are as tall as they can be, since each rounds the sum once more."""
-    x = y.new_empty(*y.shape[:-1], spec.in_features)
-    tokens, inputs = y.reshape(-1, spec.out_features), x.view(-1, spec.in_features)
-    width = max(SLAB_BYTES // y.itemsize // spec.out_features, _FEWEST_COLUMNS)
-    width = _even_run(spec.in_features, width)
-    for rows, columns, slab in _slabs(packed, spec, home, y.dtype, width):
-        inputs[:, columns].addmm_(tokens[:, rows], slab, beta=int(rows.start > 0))
+    n, k, room = spec.out_features, spec.in_features, SLAB_BYTES // y.itemsize
+    if home == REFERENCE or n * k <= room:
+        return y.matmul(_whole(packed, spec, home, y.dtype))
+    x = y.new_empty(*y.shape[:-1], k)
+    width = _even_run(k, max(room // n, _FEWEST_COLUMNS))
+    height = _even_run(n, room // width)
+    tokens, inputs = y.reshape(-1, n).split(height, 1), x.view(-1, k).split(width, 1)
+    for row, column, slab in _slabs(packed, spec, home, y.dtype, height, width):
+        inputs[column].addmm_(tokens[row], slab, beta=int(row > 0))
     return x
 
 
-def _slabs(
-    packed: torch.Tensor, spec: WeightSpec, home: str, dtype: torch.dtype, width: int
-) -> Iterator[tuple[slice, slice, torch.Tensor]]:
-    """Each takes the place of the last."""
-    n, k, fields = spec.out_features, spec.in_features, spec.fields()
+def _whole(packed: torch.Tensor, spec: WeightSpec, home: str, dtype: torch.dtype) -> torch.Tensor:
     if home == REFERENCE:
-        yield slice(0, n), slice(0, k), dequantize(packed, spec, home, dtype)
-        return
-    height = _even_run(n, SLAB_BYTES // dtype.itemsize // width)
-    room = packed.new_empty(height * width, dtype=dtype)
-    for column in range(0, k, width):
-        for row in range(0, n, height):
-            rows, columns = min(height, n - row), min(width, k - column)
-            slab = room[: rows * columns].view(rows, columns)
-            torch.ops.sprat.dequantize(packed, slab, home, fields, row, column, False)
-            yield slice(row, row + rows), slice(column, column + columns), slab
+        return dequantize(packed, spec, home, dtype)
+    slab = packed.new_empty((spec.out_features, spec.in_features), dtype=dtype)
+    torch.ops.sprat.dequantize.default(packed, slab, home, spec.fields(), 0, 0, False)
+    return slab
+
+
+def _slabs(
+    packed: torch.Tensor, spec: WeightSpec, home: str, dtype: torch.dtype, height: int, width: int
+) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """Each, with its place among them, takes the memory of the last."""
+    n, k, fields = spec.out_features, spec.in_features, spec.fields()
+    fill, full = torch.ops.sprat.dequantize.default, packed.new_empty((height, width), dtype=dtype)
+    for column, first_input in enumerate(range(0, k, width)):
+        for row, first_channel in enumerate(range(0, n, height)):
+            shape = min(height, n - first_channel), min(width, k - first_input)
+            slab = full if shape == (height, width) else full.as_strided(shape, (shape[1], 1))
+            fill(packed, slab, home, fields, first_channel, first_input, False)
+            yield row, column, slab
 
 
 def _even_run(size: int, most: int) -> int:
