@@ -5,6 +5,7 @@
 
 #include "abi/limits.h"
 #include "binding/checks.h"
+#include "binding/quantizing.h"
 #include "binding/registry.h"
 #include "binding/text.h"
 #include "numeric/stored.h"
@@ -41,7 +42,8 @@ class ExpertsCall {
     down_.routing.is_settled = true;
     route.slots.rows = at<int32_t>(slot_rows);
     if (quantizes_x) {
-      quantize(up_, tokens, route.x, route.x_stride, at(token_codes), at<float>(scales));
+      quantize_for(up_, tokens, route.x, route.x_stride, at(token_codes), at<float>(scales),
+                   backend_, context_);
       route.x = at(token_codes), route.x_stride = k, route.x_bytes = 1;
       route.scales = at<float>(scales);
       up_.epilogue.token_scales = route.gathered_scales = at<float>(row_scales);
@@ -52,7 +54,8 @@ class ExpertsCall {
     down_.x = up_.y = at(hidden);
     check_backend(backend_.gemm(&up_, at(workspace), context_));
     if (quantizes_h) {
-      quantize(down_, rows, up_.y, inner, at(hidden_codes), at<float>(row_scales));
+      quantize_for(down_, rows, up_.y, inner, at(hidden_codes), at<float>(row_scales), backend_,
+                   context_);
       down_.x = at(hidden_codes), down_.epilogue.token_scales = at<float>(row_scales);
     }
     combine.y = down_.y = at(outer);
@@ -74,22 +77,6 @@ class ExpertsCall {
     int64_t bytes = 0;
     check_backend(backend_.workspace_bytes(&problem, context_, &bytes));
     return bytes;
-  }
-
-  // It takes the problem's rotation over.
-  void quantize(SpratProblem& problem, int64_t rows, const void* x, int64_t stride, void* codes,
-                float* scales) const {
-    const SpratActivations job{rows,
-                               problem.weight.k,
-                               x,
-                               stride,
-                               problem.element,
-                               token_element(problem.weight),
-                               codes,
-                               scales,
-                               nullptr,
-                               std::exchange(problem.rotation, {})};
-    check_backend(backend_.quantize_activations(&job, context_));
   }
 
   const SpratBackend& backend_;

@@ -1,9 +1,8 @@
 // Operators that take activations: the multiply, and the quantizing that may come before it.
 #include <torch/csrc/stable/library.h>
 
-#include <utility>
-
 #include "binding/checks.h"
+#include "binding/quantizing.h"
 #include "binding/registry.h"
 #include "binding/text.h"
 #include "numeric/sparsity.h"
@@ -61,15 +60,6 @@ int64_t quantized_bytes(const SpratProblem& problem) {
   return code_bytes(problem) + round_up(problem.m * sizeof(float), kRoomAlignment);
 }
 
-void quantize_input(Tensor& x, uint8_t* room, const SpratBackend& backend, const DeviceScope& scope,
-                    SpratProblem& problem) {
-  SpratActivations job = activations_of(x, token_element(problem.weight));
-  problem.x = job.codes = room, job.fixed_scale = problem.fixed_scale;
-  job.rotation = std::exchange(problem.rotation, {});
-  problem.epilogue.token_scales = job.scales = reinterpret_cast<float*>(room + code_bytes(problem));
-  check_backend(backend.quantize_activations(&job, scope.context()));
-}
-
 // One allocation holds the quantized input and the workspace, since each costs microseconds.
 // Torch's allocator is ordered by stream and known to CUDA graphs, so no two calls share it.
 void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, SpratProblem& problem) {
@@ -84,7 +74,12 @@ void run(Tensor& x, const SpratBackend& backend, const DeviceScope& scope, Sprat
     room = allocate_beside(x, {bytes}, aoti_torch_dtype_uint8());
   }
   auto* const start = static_cast<uint8_t*>(room ? room->data_ptr() : nullptr);
-  if (quantizes) quantize_input(x, start, backend, scope, problem);
+  if (quantizes) {
+    const int64_t stride = make_rows(x);
+    auto* const scales = reinterpret_cast<float*>(start + code_bytes(problem));
+    quantize_for(problem, problem.m, x.data_ptr(), stride, start, scales, backend, scope.context());
+    problem.x = start, problem.epilogue.token_scales = scales;
+  }
   check_backend(backend.gemm(&problem, start + input_bytes, scope.context()));
 }
 
