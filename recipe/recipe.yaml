@@ -89,6 +89,7 @@ outputs:
       run_constraints:
         - libsprat-sm90a ==${{ version }} ${{ variant }}_*
         - libsprat-sm100a ==${{ version }} ${{ variant }}_*
+        - libsprat-sm120a ==${{ version }} ${{ variant }}_*
     tests:
       - package_contents:
           strict: true
@@ -190,9 +191,44 @@ outputs:
         script:
           - SPRAT_TEST_LIBRARIES=sm100a pytest -q tests/packaging/test_libraries.py
     about:
-      summary: sprat's block-scaled kernels for Blackwell GPUs
+      summary: sprat's block-scaled kernels for Blackwell GPUs of compute capability 10.x
       license: BSD-3-Clause AND LicenseRef-NVIDIA-End-User-License-Agreement
       license_file: [LICENSE, third-party-licenses/cuda-runtime/, third-party-licenses/cutlass/]
+
+  - package:
+      name: libsprat-sm120a
+    inherit: sprat-libraries
+    build:
+      skip: not cuda
+      number: ${{ ranked_number }}
+      string: ${{ variant }}_h${{ hash }}_${{ ranked_number }}
+      files:
+        - lib/sprat/libsprat_sm120a.so
+      dynamic_linking:
+        overlinking_behavior: error
+    requirements:
+      build:
+        - ${{ compiler('cxx') }}
+        - ${{ stdlib('c') }}
+        - ${{ compiler('cuda') }}
+      run:
+        - ${{ pin_subpackage("libsprat", exact=True) }}
+    tests:
+      - package_contents:
+          strict: true
+          files:
+            - etc/conda/test-files/**
+            - lib/sprat/libsprat_sm120a.so
+      - files:
+          source: [tests/packaging/]
+        requirements:
+          run: [pytest, binutils, cuda-cuobjdump]
+        script:
+          - SPRAT_TEST_LIBRARIES=sm120a pytest -q tests/packaging/test_libraries.py
+    about:
+      summary: sprat's block-scaled kernels for Blackwell GPUs of compute capability 12.x
+      license: BSD-3-Clause AND LicenseRef-NVIDIA-End-User-License-Agreement
+      license_file: [LICENSE, third-party-licenses/cuda-runtime/]
 
   # The same files in every variant. Solvers settle what was asked for first, so only here does the
   # ranking hold; docs/maintaining.md says what goes wrong with a single build.
@@ -243,6 +279,7 @@ outputs:
         - ${{ pin_subpackage("sprat", exact=True) }}
         - ${{ pin_subpackage("libsprat-sm90a", exact=True) }}
         - ${{ pin_subpackage("libsprat-sm100a", exact=True) }}
+        - ${{ pin_subpackage("libsprat-sm120a", exact=True) }}
     tests:
       - package_contents:
           strict: true

@@ -4,9 +4,9 @@
 #include <cute/tensor.hpp>
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
 
-#include "cuda/sm100a/matrix.h"
+#include "cuda/blackwell/matrix.h"
 
-using sprat::cuda::sm100a::BlockMatrix;
+using sprat::cuda::blackwell::BlockMatrix;
 
 void compare(const BlockMatrix& ours, auto theirs) {
   long different = 0;

@@ -14,9 +14,10 @@ from support import as_fastest, multiplies_fp8
 
 # These run the code of a back end whose hardware is missing. See tests/simulated.
 EMULATED = [f"rocm_{name}_emulated" for name in ("gfx90a", "gfx942", "gfx950")]
+MOCKS = ["sm100a_mock", "sm120a_mock"]
 _SOURCE = "the SPRAT_SIMULATED option"
 SIMULATED = {
-    "sm100a_mock": NativeBackend("sm100a_mock", "cuda", _SOURCE, proven=False, rotates=False),
+    **{name: NativeBackend(name, "cuda", _SOURCE, proven=False) for name in MOCKS},
     **{name: NativeBackend(name, "cpu", _SOURCE, proven=False) for name in EMULATED},
 }
 TESTED = NATIVE_BACKENDS | SIMULATED

@@ -115,7 +115,7 @@ typedef struct SpratRouting {
 } SpratRouting;
 
 // Turns each whole block of a token by Sylvester's Hadamard matrix, with a sign for each of its
-// rows, and rounds the result to x's type. Only some back ends take one.
+// rows, and rounds the result to x's type.
 typedef struct SpratRotation {
   const int8_t* signs;  // [width], on the device and 8-byte aligned, or null for none.
   int32_t width;        // 16 or 64.

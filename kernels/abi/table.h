@@ -27,11 +27,6 @@ SpratError guarded(Call&& call) noexcept {
 }
 
 template <class Backend>
-void check_rotation(const SpratRotation& rotation) {
-  require(requires { Backend::kRotates; } || !rotation.signs, "its quantizers do not rotate");
-}
-
-template <class Backend>
 constexpr SpratBackend table_of(const char* architectures) {
   return {
       SPRAT_ABI_VERSION,
@@ -46,10 +41,7 @@ constexpr SpratBackend table_of(const char* architectures) {
         });
       },
       [](const SpratActivations* activations, const SpratContext* where) {
-        return guarded([&] {
-          check_rotation<Backend>(activations->rotation);
-          Backend::quantize_activations(*activations, *where);
-        });
+        return guarded([&] { Backend::quantize_activations(*activations, *where); });
       },
       [](const SpratSparseActivations* job, const SpratContext* where) {
         return guarded([&] { Backend::sparsify_activations(*job, *where); });
@@ -73,10 +65,7 @@ constexpr SpratBackend table_of(const char* architectures) {
         return guarded([&] { *bytes = Backend::workspace_bytes(*problem, *where); });
       },
       [](const SpratProblem* problem, void* workspace, const SpratContext* where) {
-        return guarded([&] {
-          check_rotation<Backend>(problem->rotation);
-          Backend::gemm(*problem, workspace, *where);
-        });
+        return guarded([&] { Backend::gemm(*problem, workspace, *where); });
       },
       [](const SpratProblem* problem) { return Backend::tile_rows(*problem); },
       [](const SpratRouteJob* job, const SpratContext* where) {

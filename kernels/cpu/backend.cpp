@@ -45,7 +45,6 @@ Gemm* gemm_for(const SpratWeight& weight, int x_element) {
 struct Backend {
   static constexpr int kDeviceType = SPRAT_CPU;
   static constexpr const char* kLayout = "strips64";
-  static constexpr bool kRotates = true;
 
   static std::string probe(int) { return chosen_path().name; }
 

@@ -2,6 +2,7 @@ set(SPRAT_CUDA_ARCHITECTURES "" CACHE STRING "In place of the variable TORCH_CUD
 option(SPRAT_SM90A "Build the Hopper add-on, if 9.0 is among the architectures" ON)
 set(SPRAT_SM100A AUTO CACHE STRING
   "Build the Blackwell add-on, if 10.0 or 10.3 is among them: ON, OFF, or AUTO if CUTLASS is found")
+option(SPRAT_SM120A "Build the add-on for 12.x, if 12.0 or 12.1 is among them" ON)
 
 if(NOT SPRAT_CUDA_ARCHITECTURES)
   set(SPRAT_CUDA_ARCHITECTURES "$ENV{TORCH_CUDA_ARCH_LIST}")
@@ -39,10 +40,23 @@ function(sprat_add_mainloop name folder architectures)
   target_compile_definitions(sprat_${name} PRIVATE SPRAT_PARTS=${parts})
 endfunction()
 
+function(sprat_add_blackwell_backend name architecture product)
+  # Code for the family, which runs on 10.3 or 12.1 too, needs CUDA 12.9.
+  set(suffix f)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.9)
+    set(suffix a)
+  endif()
+  sprat_add_cuda_backend(${name} ${architecture}${suffix}-real
+    ${PROJECT_SOURCE_DIR}/cuda/blackwell/backend.cu ${product})
+endfunction()
+
 sprat_add_mainloop(cuda mma "${core}")
 if(SPRAT_SM90A AND 90-real IN_LIST core)
   sprat_add_mainloop(sm90a sm90a 90a-real)
 endif()
 if(SPRAT_SM100A AND (100-real IN_LIST core OR 103-real IN_LIST core))
   add_subdirectory(sm100a)
+endif()
+if(SPRAT_SM120A AND (120-real IN_LIST core OR 121-real IN_LIST core))
+  sprat_add_blackwell_backend(sm120a 120 sm120a/product.cu)
 endif()

@@ -13,7 +13,6 @@ namespace {
 struct Backend {
   static constexpr int kDeviceType = rocm::kDeviceType;
   static constexpr const char* kLayout = "waves128";
-  static constexpr bool kRotates = true;
 
   // The caller compares the GPU's name with our architectures: some versions of HIP abort when they
   // are asked about a kernel that has no code for it.

@@ -112,7 +112,7 @@ def test_rocm_comes_when_asked_for_and_brings_no_torch(channel, solve, specs):
 def test_sprat_cuda_brings_everything(channel, solve):
     channel.need("cuda129")
     found = solve("sprat-cuda", driver="12.9")
-    names = ["sprat", "libsprat", "libsprat-sm90a", "libsprat-sm100a", "pytorch"]
+    names = ["sprat", "libsprat", "libsprat-sm90a", "libsprat-sm100a", "libsprat-sm120a", "pytorch"]
     assert {found[name] for name in names} == {"cuda129"}
 
 
@@ -121,6 +121,7 @@ def test_sprat_cuda_brings_everything(channel, solve):
     [
         ["libsprat=*=cpu*", "libsprat-sm90a"],
         ["libsprat=*=rocm*", "libsprat-sm100a"],
+        ["libsprat=*=cuda130*", "libsprat-sm120a=*=cuda129*"],
         ["libsprat=*=cuda129*", "libsprat-sm90a=*=cuda130*"],
         ["libsprat-sm90a=*=cuda129*", "libsprat-sm100a=*=cuda130*"],
         ["libsprat=*=cuda130*", "cuda-version=12.9"],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import integer_input, make_case
+from targets import MOCKS
 
 
 def current_context():
@@ -15,7 +16,7 @@ def current_context():
     return context.value
 
 
-@pytest.mark.backends("cuda", "sm90a", "sm100a", "sm100a_mock")
+@pytest.mark.backends("cuda", "sm90a", "sm100a", "sm120a", *MOCKS)
 @pytest.mark.formats("w4a16", "w8a8", "mxfp8")
 @pytest.mark.parametrize("multiprocessors", [8, 40])
 def test_a_call_stays_in_its_context_and_fits_it(gpu_backend, format, multiprocessors, tmp_path):

@@ -13,8 +13,6 @@ from sprat.formats.weight import quantize_weight
 from support import VIEWS, integer_input, normal_input, relative_error
 from targets import EMULATED
 
-pytestmark = pytest.mark.backends("cpu", "cuda", "sm90a", "rocm", *EMULATED)
-
 
 def random_signs(target, width):
     return (2 * torch.randint(2, (width,), device=target.device) - 1).to(torch.int8)
@@ -50,6 +48,7 @@ def rotated_experts(target, format, hidden, inner):
     return ExpertsCase.of(ExpertWeights(up, down, *stored.biases), RELU_GATE, target.dtype)
 
 
+@pytest.mark.backends("cpu", "cuda", "sm90a", "rocm", *EMULATED)
 @pytest.mark.formats("w4a4", "mxfp4")
 def test_experts_rotate_both_of_their_inputs(target, format):
     case = rotated_experts(target, format, 200, 72)

@@ -25,6 +25,13 @@ def test_one_layer_takes_every_batch_size(target, format):
             assert torch.equal(run_poisoned(case.layer, x[:m]), expected[:m]), (m, n, k)
 
 
+@pytest.mark.backends("sm120a", "sm120a_mock")
+def test_layers_wide_enough_for_each_tile_of_12x(target, format):
+    for m, n in [(9, 100), (20, 4100), (70, 4100), (390, 4100)]:
+        for k in (128, 1112):
+            make_case(target, format, n, k, exact=True).check_exact(integer_input(target, m, k))
+
+
 def test_every_option_with_a_short_last_group(target, format):
     n, k = target.size((330, 1112), emulated=(70, 344))
     for scheme in schemes_of(format):

@@ -180,6 +180,8 @@ def test_each_library_gets_its_own_architectures_and_no_others(configure_cuda, t
     assert configure_cuda("8.0 9.0a 10.0a", (4, 3, 4))[0]
     expected = {"cuda": {"sm_80", "sm_90", "sm_100"}, "sm90a": {"sm_90a"}, "sm100a": {"sm_100f"}}
     assert code_by_library(tmp_path) == expected
+    assert configure_cuda("12.1", (4, 3, 4))[0]
+    assert code_by_library(tmp_path) == {"cuda": {"sm_121"}, "sm120a": {"sm_120f"}}
     assert configure_cuda("7.5;8.6+PTX", (4, 3, 4))[0]
     assert code_by_library(tmp_path) == {"cuda": {"sm_75", "sm_86", "compute_86"}}
     succeeded, said = configure_cuda("10.0", (4, 3, 3))

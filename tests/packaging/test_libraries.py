@@ -20,7 +20,8 @@ from libraries import (
     table_of,
 )
 
-CUDA = ["cuda", "sm90a", "sm100a"]
+ADD_ONS = {"sm90a": "sm_90a", "sm100a": "sm_100f", "sm120a": "sm_120f"}
+CUDA = ["cuda", *ADD_ONS]
 each_backend = pytest.mark.parametrize("name", ["cpu", *CUDA, "rocm"])
 
 
@@ -63,7 +64,7 @@ def test_a_cuda_library_loads_without_a_driver_and_holds_what_it_advertises(name
     # The listing names code for a family as if it were plain.
     assert cuda_code(name) == {code.removesuffix("f") for code in advertised(name)}
     if name != "cuda":
-        assert advertised(name) == {{"sm90a": "sm_90a", "sm100a": "sm_100f"}[name]}
+        assert advertised(name) == {ADD_ONS[name]}
     elif NAMED:  # A package has the defaults.
         machine_code = {f"sm_{number}" for number in (75, 80, 89, 90, 100, 120)}
         assert advertised(name) == machine_code | {"compute_80"}
@@ -108,12 +109,21 @@ def test_hopper_fences_its_loads_before_it_releases_a_stage():
     assert len(kernels) > 500
 
 
-def test_the_blackwell_add_on_holds_block_scaled_tcgen05():
+def test_sm100a_holds_block_scaled_tcgen05():
     code = output_of("cuobjdump", "--dump-sass", path_of("sm100a"))
     multiplies = re.findall(r"(UTC\w*MMA)(.*)", code)
     assert {name for name, _ in multiplies} == {"UTCQMMA", "UTCOMMA"}  # Of 8 bits, and of 4.
     # Tensor memory holds the sums, and in a block-scaled multiply the scales too.
     assert all(operands.count("tmem[") >= 3 for _, operands in multiplies)
+
+
+def test_sm120a_holds_block_scaled_mma_and_no_other():
+    code = output_of("cuobjdump", "--dump-sass", path_of("sm120a"))
+    assert set(re.findall(r"\b[A-Z]MMA\S*", code)) == {
+        "QMMA.SF.16832.F32.E4M3.E4M3.E8",
+        "OMMA.SF.16864.F32.E2M1.E2M1.E8",
+        "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X",
+    }
 
 
 def test_the_core_holds_no_tcgen05():

@@ -4,7 +4,7 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/sm100a/cutlass_gemm.cuh"
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 namespace {
 
 template <class Code>
@@ -57,4 +57,4 @@ void multiply(const Product& product, const SpratContext& context) {
   });
 }
 
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell

@@ -79,8 +79,8 @@ def test_float32_on_a_gpu_falls_back_with_a_warning(gpu):
         torch.testing.assert_close(layer.to(gpu)(x.to(gpu)).cpu(), expected)
 
 
-@pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0), (10, 3), (12, 0)])
-@pytest.mark.parametrize(("name", "its_own"), [("sm90a", 9), ("sm100a", 10)])
+@pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)])
+@pytest.mark.parametrize(("name", "its_own"), [("sm90a", 9), ("sm100a", 10), ("sm120a", 12)])
 def test_an_add_on_is_for_one_family_alone(monkeypatch, name, its_own, capability):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(backends, "find_library", lambda name: None)

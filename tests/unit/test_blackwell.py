@@ -1,4 +1,4 @@
-"""What can be known of `sm100a` without its hardware. The conformance suite runs its mock."""
+"""What can be known of the Blackwell add-ons without their hardware. Conformance runs the mocks."""
 
 import itertools
 import subprocess
@@ -27,19 +27,21 @@ def test_scales_are_tiled_as_cutlass_tiles_them(tmp_path):
         assert misplaced == "0" and our_bytes == their_bytes
 
 
-def test_the_add_on_loads_without_a_driver():
-    if not find_library("sm100a"):
-        pytest.skip("needs libsprat-sm100a")
+@pytest.mark.parametrize("name", ["sm100a", "sm120a"])
+def test_the_add_on_loads_without_a_driver(name):
+    if not find_library(name):
+        pytest.skip(f"needs libsprat-{name}")
     sprat.backends()
-    assert torch.ops.sprat.load("sm100a", str(find_library("sm100a"))) == ""
+    assert torch.ops.sprat.load(name, str(find_library(name))) == ""
 
 
-def test_hopper_runs_its_own_add_on_when_both_are_installed(gpu):
-    both = find_library("sm90a") and find_library("sm100a")
+@pytest.mark.parametrize(("name", "family"), [("sm100a", 10), ("sm120a", 12)])
+def test_hopper_runs_its_own_add_on_when_both_are_installed(gpu, name, family):
+    both = find_library("sm90a") and find_library(name)
     if torch.cuda.get_device_capability(gpu) != (9, 0) or not both:
         pytest.skip("needs a Hopper GPU and both add-ons")
     layer = sprat.Linear.from_linear(torch.nn.Linear(64, 8).to(gpu, torch.float16), "mxfp8")
-    explanation, cause = sprat.explain(layer), "it is for compute capability 10.x, not 9.0"
-    assert (explanation.backend, explanation.others["sm100a"]) == ("sm90a", cause)
-    torch.ops.sprat.load("sm100a", str(find_library("sm100a")))
-    assert tuple(torch.ops.sprat.probe("sm100a", gpu.index)) == (False, cause)
+    explanation, cause = sprat.explain(layer), f"it is for compute capability {family}.x, not 9.0"
+    assert (explanation.backend, explanation.others[name]) == ("sm90a", cause)
+    torch.ops.sprat.load(name, str(find_library(name)))
+    assert tuple(torch.ops.sprat.probe(name, gpu.index)) == (False, cause)

@@ -68,16 +68,21 @@ def test_which_code_of_the_core_a_gpu_would_run(monkeypatch, held, name, code):
         ("sm_100f", "10.3", "sm100a"),
         ("sm_100a", "10.3", "cuda"),
         ("sm_100f", "11.0", "cuda"),
-        ("sm_100f", "12.1", "cuda"),
+        ("sm_100f", "12.0", "sm120a"),
+        ("sm_100f", "12.1", "sm120a"),
+        ("sm_100a", "12.0", "sm120a"),
+        ("sm_100a", "12.1", "cuda"),
         ("sm_100f", "9.0", "sm90a"),
     ],
 )
 def test_doctor_predicts_each_format_by_what_is_held(monkeypatch, blackwell, name, expected):
     held = {"cuda": DEFAULT_CODE, "sm90a": "sm_90a", "sm100a": blackwell}
+    held["sm120a"] = blackwell.replace("100", "120")
     monkeypatch.setattr(architectures, "load_backend", lambda name: None)
     monkeypatch.setattr(torch.ops.sprat, "architectures", held.get, raising=False)
     kernels = diagnosis._predicted(Architecture.named(name))["kernels"]
-    assert kernels["mxfp4"] == expected and kernels["w4a16"] == expected.replace("sm100a", "cuda")
+    assert {kernels[format] for format in ("mxfp8", "mxfp4", "nvfp4")} == {expected}
+    assert kernels["w4a16"] == ("sm90a" if expected == "sm90a" else "cuda")
     unlisted = {f for f in sprat.formats() if "cuda" not in Scheme.of(f).variants[0].backends}
     assert {format for format in kernels if kernels[format] == "reference"} == unlisted
 

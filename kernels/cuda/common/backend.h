@@ -12,7 +12,6 @@ namespace sprat::cuda {
 struct CommonBackend {
   static constexpr int kDeviceType = SPRAT_GPU;
   static constexpr const char* kLayout = "fragments128";
-  static constexpr bool kRotates = true;  // A back end that does not say so takes no rotation.
 
   static void quantize_activations(const SpratActivations& job, const SpratContext& context);
   static void sparsify_activations(const SpratSparseActivations& job, const SpratContext& context);

@@ -48,11 +48,8 @@ void* CommonBackend::prepare_input(const SpratProblem& problem, TokenTiles tiles
   const InputCopy copy(problem, tiles);
   if (copy.bytes == 0) return workspace;
   auto* room = static_cast<uint8_t*>(workspace);
-  const BlockJob job{
-      {problem.m, problem.weight.k, problem.x, problem.x_stride, problem.element,
-       problem.weight.activation.element, room, reinterpret_cast<float*>(room + copy.scales),
-       problem.fixed_scale, problem.rotation},
-      int(copy.stride / sizeof(uint4))};
+  const BlockJob job{activations_of(problem, room, room + copy.scales),
+                     int(copy.stride / sizeof(uint4))};
   if (has_mx_activations(problem.weight)) {
     launch_mx_quantizer(job, context);
   } else if (has_nvfp4_activations(problem.weight)) {

@@ -44,32 +44,33 @@ struct PairColumn {
 
 // Registers have no indices, so a search finds the lot that starts at `first`.
 template <int Begin, int End, class Accumulator, int Lot>
-SPRAT_DEVICE void copy_lot(const Accumulator* accumulators, int first, Accumulator (&lot)[Lot]) {
+SPRAT_DEVICE void copy_lot(auto accumulator_at, int first, Accumulator (&lot)[Lot]) {
   if constexpr (End - Begin > Lot) {
     constexpr int kMiddle = Begin + (End - Begin) / Lot / 2 * Lot;
-    if (first < kMiddle) return copy_lot<Begin, kMiddle>(accumulators, first, lot);
-    copy_lot<kMiddle, End>(accumulators, first, lot);
+    if (first < kMiddle) return copy_lot<Begin, kMiddle>(accumulator_at, first, lot);
+    copy_lot<kMiddle, End>(accumulator_at, first, lot);
   } else {
 #pragma unroll
     for (int at = 0; at < Lot; ++at) {
       // As assembly, so that the compiler makes neither selects nor an array in memory of it.
-      uint32_t bits = bits_as<uint32_t>(accumulators[Begin + at]);
+      uint32_t bits = bits_as<uint32_t>(accumulator_at(Begin + at));
       asm volatile("" : "+r"(bits));
       lot[at] = bits_as<Accumulator>(bits);
     }
   }
 }
 
-// Calls `visit` with each lot of accumulators, and the index of its first, from a loop that is not
-// unrolled. Unrolled, the activations were most of every kernel's code, and of its time to compile.
-template <class Accumulator, int Count>
-SPRAT_DEVICE void for_each_lot(const Accumulator (&accumulators)[Count], auto visit) {
+// Calls `visit` with each lot of accumulators, its column and the index of its first, from a loop
+// that is not unrolled. Unrolled, activations are most of a kernel's code and time to compile.
+template <int Columns, class Accumulator, int Count>
+SPRAT_DEVICE void for_each_lot(const Accumulator (*accumulators)[Count], auto visit) {
   constexpr int kLot = Count % 16 ? Count : 16;
+  const auto accumulator_at = [&](int index) { return accumulators[index / Count][index % Count]; };
 #pragma unroll 1
-  for (int first = 0; first < Count; first += kLot) {
+  for (int first = 0; first < Columns * Count; first += kLot) {
     Accumulator lot[kLot];
-    copy_lot<0, Count>(accumulators, first, lot);
-    visit(first, lot);
+    copy_lot<0, Columns * Count>(accumulator_at, first, lot);
+    visit(Columns == 1 ? 0 : first / Count, Columns == 1 ? first : first % Count, lot);
   }
 }
 
@@ -77,6 +78,15 @@ SPRAT_DEVICE void for_each_lot(const Accumulator (&accumulators)[Count], auto vi
 template <class Decoder>
 SPRAT_DEVICE bool has_token_scales_of(const Gemm& gemm) {
   return Decoder::kTokenScales && (!is_half(Decoder::Atom::kInput) || gemm.has_token_scales);
+}
+
+// Of an even row and the next, straight from global memory.
+template <class Decoder>
+SPRAT_DEVICE float2 load_token_scales(const Gemm& gemm, Range tokens, int row) {
+  if (!has_token_scales_of<Decoder>(gemm)) return {1, 1};
+  const float* scales = gemm.epilogue.token_scales;
+  return {scales[min(tokens.begin + row, tokens.end - 1)],
+          scales[min(tokens.begin + row + 1, tokens.end - 1)]};
 }
 
 // Writes an even channel and the next, or the one output of a gate and its up. A warp fills whole
@@ -93,54 +103,64 @@ class ChannelPairWriter {
         odd_(load(gemm, expert, channel + 1)) {}
 
   // Fragments that follow one another along the tokens, from this lane's first token.
-  template <int Accumulators>
-  SPRAT_DEVICE void write(Range tokens,
-                          const typename Atom::Accumulator (&accumulators)[Accumulators]) const {
-    write(tokens, accumulators, [&](int row) { return token_scales(tokens, row); });
-  }
-
-  // Of an even row and the next.
-  SPRAT_DEVICE float2 token_scales(Range tokens, int row) const {
-    if (!has_token_scales_of<Decoder>(gemm_)) return {1, 1};
-    const float* scales = gemm_.epilogue.token_scales;
-    return {scales[min(tokens.begin + row, tokens.end - 1)],
-            scales[min(tokens.begin + row + 1, tokens.end - 1)]};
-  }
-
-  // With another source of those.
+  // `token_scales` gives those of an even row and the next.
   template <int Accumulators>
   SPRAT_DEVICE void write(Range tokens,
                           const typename Atom::Accumulator (&accumulators)[Accumulators],
                           auto token_scales) const {
-    if (channel_ >= gemm_.n) return;
+    write_columns<1>(gemm_, tokens, &accumulators, [&](int) { return *this; }, token_scales);
+  }
+
+  // Several such columns, each of which has its own writer. They share one copy of the long path.
+  template <int Columns, int Accumulators>
+  SPRAT_DEVICE static void write_columns(
+      const Gemm& gemm, Range tokens,
+      const typename Atom::Accumulator (*accumulators)[Accumulators], auto writer_of,
+      auto token_scales) {
     // A path of its own, since each jump over the other's long code waits for instructions.
-    if (gemm_.is_plain) {
-      // In lots, so that the first stores drain while the rest are worked out.
-      constexpr int kLot = Accumulators % 32 ? Accumulators : 32;
-      const PairColumn column{gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
-                              tokens.end - tokens.begin};
+    if (gemm.is_plain) {
 #pragma unroll
-      for (int first = 0; first < Accumulators; first += kLot) {
-        uint32_t pairs[kLot / 2];
-        finish<true>(
-            tokens, accumulators + first,
-            [&](int row) { return token_scales(row_of(first / 2) + row); }, pairs);
-        column.store_all(pairs, first / 2);
-      }
+      for (int column = 0; column < Columns; ++column)
+        writer_of(column).write_plain(tokens, accumulators[column], token_scales);
       return;
     }
-    for_each_lot(
-        accumulators, [&]<int Lot>(int first, const typename Atom::Accumulator(&lot)[Lot]) {
-          const Range rest{tokens.begin + row_of(first / 2), tokens.end};
-          uint32_t pairs[Lot / 2];
-          if (rest.begin >= rest.end) return;
-          finish<false>(
-              rest, lot, [&](int row) { return token_scales(row_of(first / 2) + row); }, pairs);
-          store(rest, pairs);
-        });
+    for_each_lot<Columns>(accumulators, [&](int column, int first, const auto& lot) {
+      const int row = row_of(first / 2);
+      writer_of(column).write_general({tokens.begin + row, tokens.end}, lot,
+                                      [&](int later) { return token_scales(row + later); });
+    });
   }
 
  private:
+  template <int Accumulators>
+  SPRAT_DEVICE void write_plain(Range tokens,
+                                const typename Atom::Accumulator (&accumulators)[Accumulators],
+                                auto token_scales) const {
+    if (channel_ >= gemm_.n) return;
+    // In lots, so that the first stores drain while the rest are worked out.
+    constexpr int kLot = Accumulators % 32 ? Accumulators : 32;
+    const PairColumn column{gemm_.y + int64_t{tokens.begin} * gemm_.n + channel_, gemm_.n,
+                            tokens.end - tokens.begin};
+#pragma unroll
+    for (int first = 0; first < Accumulators; first += kLot) {
+      uint32_t pairs[kLot / 2];
+      finish<true>(
+          tokens, accumulators + first,
+          [&](int row) { return token_scales(row_of(first / 2) + row); }, pairs);
+      column.store_all(pairs, first / 2);
+    }
+  }
+
+  template <int Accumulators>
+  SPRAT_DEVICE void write_general(Range tokens,
+                                  const typename Atom::Accumulator (&accumulators)[Accumulators],
+                                  auto token_scales) const {
+    if (channel_ >= gemm_.n || tokens.begin >= tokens.end) return;
+    uint32_t pairs[Accumulators / 2];
+    finish<false>(tokens, accumulators, token_scales, pairs);
+    store(tokens, pairs);
+  }
+
   template <bool IsPlain, int Pairs>
   SPRAT_DEVICE void finish(Range tokens, const typename Atom::Accumulator* accumulators,
                            auto token_scales, uint32_t (&pairs)[Pairs]) const {

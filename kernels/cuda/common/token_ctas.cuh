@@ -103,6 +103,20 @@ SPRAT_DEVICE uint2 encode_piece(uint4 piece, int x_element, const TokenScale& to
   return {join_pairs(pairs[0], pairs[1], token), join_pairs(pairs[2], pairs[3], token)};
 }
 
+// For a GEMM that quantizes its own input.
+inline SpratActivations activations_of(const SpratProblem& problem, void* codes, void* scales) {
+  return {problem.m,
+          problem.weight.k,
+          problem.x,
+          problem.x_stride,
+          problem.element,
+          problem.weight.activation.element,
+          codes,
+          static_cast<float*>(scales),
+          problem.fixed_scale,
+          problem.rotation};
+}
+
 inline bool has_aligned_pieces(const SpratActivations& job) {
   return has_aligned_pieces(job.x, job.x_stride, job.k);
 }

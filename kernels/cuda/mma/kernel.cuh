@@ -59,20 +59,24 @@ SPRAT_DEVICE void compute_tile(const Gemm& gemm, TileGrid grid, const Partials& 
   if (place.slice != 0) return;
 
   const Range tokens{place.rows.begin + lane_token(place.lane), place.rows.end};
+  const auto channel_of = [&](int fragment) {
+    return place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
+  };
+  if (partials.split_k == 1) {
+    using Writer = ChannelPairWriter<Decoder>;
+    return Writer::template write_columns<kStripFragments>(
+        gemm, tokens, accumulators,
+        [&](int fragment) { return Writer(gemm, place.rows.expert, channel_of(fragment)); },
+        [&](int row) { return load_token_scales<Decoder>(gemm, tokens, row); });
+  }
   const int partial_token = tile.tokens * Tokens + lane_token(place.lane);
 #pragma unroll
   for (int fragment = 0; fragment < kStripFragments; ++fragment) {
-    const int channel =
-        place.first_channel + fragment * kFragmentChannels + lane_channel(place.lane);
-    if (partials.split_k == 1) {
-      ChannelPairWriter<Decoder>(gemm, place.rows.expert, channel)
-          .write(tokens, accumulators[fragment]);
-      continue;
-    }
 #pragma unroll
     for (int t = 0; t < Tokens; t += kFragmentTokens) {
-      if (tokens.begin + t >= tokens.end || channel >= gemm.n) continue;
-      partials.at(split, partial_token + t, channel) = fragment_at(accumulators[fragment] + t / 2);
+      if (tokens.begin + t >= tokens.end || channel_of(fragment) >= gemm.n) continue;
+      partials.at(split, partial_token + t, channel_of(fragment)) =
+          fragment_at(accumulators[fragment] + t / 2);
     }
   }
 }
@@ -115,7 +119,7 @@ __global__ void __launch_bounds__(kThreads)
   const Range tokens{rows.begin + token - tile * partials.tile_tokens, rows.end};
   if (tokens.begin >= tokens.end || channel >= gemm.n) return;
   const ChannelPairWriter<Native<Decoder>> writer(gemm, rows.expert, channel);
-  const float2 token_scales = writer.token_scales(tokens, 0);
+  const float2 token_scales = load_token_scales<Native<Decoder>>(gemm, tokens, 0);
   pdl_wait();
   typename Decoder::Atom::Accumulator accumulators[4] = {};
 #pragma unroll 8

@@ -1,7 +1,7 @@
 // One stage of the `cuda` back end's ring, and the copies that fill it.
 #pragma once
 
-#include "cuda/mma/copies.cuh"
+#include "cuda/common/copies.cuh"
 #include "cuda/mma/plan.h"
 
 namespace sprat::cuda::mma {

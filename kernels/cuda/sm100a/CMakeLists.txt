@@ -12,11 +12,6 @@ if(NOT SPRAT_SM100A)
   return()
 endif()
 
-# Code for the family runs on 10.3 too.
-set(target 100f)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.9)
-  set(target 100a)
-endif()
-sprat_add_cuda_backend(sm100a ${target}-real backend.cu product.cu)
+sprat_add_blackwell_backend(sm100a 100 product.cu)
 target_include_directories(sprat_sm100a SYSTEM PRIVATE ${SPRAT_CUTLASS_HEADERS})
 target_compile_options(sprat_sm100a PRIVATE --expt-relaxed-constexpr)

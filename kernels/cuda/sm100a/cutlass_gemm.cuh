@@ -10,10 +10,10 @@
 
 #include <stdexcept>
 
-#include "cuda/sm100a/product.h"
+#include "cuda/blackwell/product.h"
 #include "numeric/epilogue.h"
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 
 namespace fusion = cutlass::epilogue::fusion;
 
@@ -134,4 +134,4 @@ class CutlassGemm {
   }
 };
 
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell

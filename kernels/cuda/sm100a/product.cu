@@ -10,7 +10,7 @@ extern "C" CUresult cuDriverGetVersion(int* version) {
   return CUDA_SUCCESS;
 }
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 
 std::string probe_product(int device) {
   require_family(device, 10);
@@ -23,4 +23,4 @@ void multiply(const Product& product, const SpratContext& context) {
   });
 }
 
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell

@@ -91,9 +91,6 @@ SPRAT_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int 
 #undef SPRAT_COPY_BOX
 }
 
-SPRAT_DEVICE void copy_word(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
 SPRAT_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 SPRAT_DEVICE void prefetch_to_l2(const void* from, uint32_t bytes) {

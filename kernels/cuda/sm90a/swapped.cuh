@@ -102,7 +102,8 @@ class SwappedWriter {
 #pragma unroll
       for (int lot = 0; lot < Count / 16; ++lot) write<true>(lot, accumulators + 16 * lot);
     } else {
-      for_each_lot(accumulators, [&](int first, const float* lot) { write(first / 16, lot); });
+      for_each_lot<1>(&accumulators,
+                      [&](int, int first, const float* lot) { write(first / 16, lot); });
     }
   }
 

@@ -2,6 +2,7 @@
 // Reading them from global memory afterwards took longer than the rest of the epilogue.
 #pragma once
 
+#include "cuda/common/copies.cuh"
 #include "cuda/common/output.cuh"
 #include "cuda/sm90a/pipeline.cuh"
 
@@ -22,8 +23,8 @@ class StagedTokenScales {
     for (int first = 0; first < kTile.tokens; first += kWarpThreads) {
       const int token = first + lane_;
       if (token >= kTile.tokens) break;
-      copy_word(shared_address(scales_ + token),
-                gemm.epilogue.token_scales + min(first_token + token, gemm.m - 1));
+      copy_word_async(scales_ + token,
+                      gemm.epilogue.token_scales + min(first_token + token, gemm.m - 1));
     }
   }
 
@@ -40,7 +41,7 @@ class StagedTokenScales {
   }
 
  private:
-  const float* const scales_;
+  float* const scales_;
   const int lane_;
 };
 

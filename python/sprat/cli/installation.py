@@ -8,13 +8,13 @@ from urllib.parse import unquote
 
 import sprat
 from sprat.runtime.architectures import Architecture
+from sprat.runtime.backends import NATIVE_BACKENDS
 
 _SPECS = {
     "cpu": ["libsprat"],
     "cuda": ["sprat=*=cuda*"],
     "rocm": ["sprat=*=rocm*"],
-    "sm90a": ["libsprat-sm90a"],
-    "sm100a": ["libsprat-sm100a"],
+    **{name: [row.package] for name, row in NATIVE_BACKENDS.items() if row.family},
 }
 
 
@@ -28,7 +28,7 @@ def install_command(
     record = json.loads(records[0].read_bytes())
     specs = _SPECS[backend]
     if again:
-        specs = specs if backend.startswith("sm") else ["libsprat"]
+        specs = specs if NATIVE_BACKENDS[backend].family else ["libsprat"]
     if Path(sys.prefix, "conda-meta", "pixi").exists():
         return shlex.join(["pixi", "reinstall" if again else "add", *specs])
     # The installer must be told of a driver that only the other nodes have.

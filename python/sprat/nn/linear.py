@@ -18,7 +18,7 @@ from sprat.formats.weight import QuantizedWeight
 from sprat.nn.float_layers import float_weight
 from sprat.nn.matrix import MatrixLayer
 from sprat.runtime import native, operators
-from sprat.runtime.backends import NATIVE_BACKENDS, forcing
+from sprat.runtime.backends import forcing
 from sprat.runtime.gradients import WithGradients, needs_gradients
 from sprat.runtime.invariance import invariance
 from sprat.runtime.slabs import may_take_slabs
@@ -119,7 +119,7 @@ class Linear(MatrixLayer):
         is_tracked = needs_gradients(x, bias)
         y: torch.Tensor
         if (rotation := self._buffers["_rotation"]) is not None and x.dim():
-            if backend and not is_tracked and self._is_rotated_by(backend):
+            if backend and not is_tracked and quantizer_rotates(self._spec.scheme):
                 more = (False, self._buffers[INPUT_ROTATION])
                 y = native.call(
                     torch.ops.sprat.linear.default, x, packed, bias, backend, *rest, *more
@@ -129,14 +129,10 @@ class Linear(MatrixLayer):
         if backend is None or may_take_slabs(backend, x):
             y = operators.routed_linear(x, packed, bias, self._home, *rest, forced)
         elif is_tracked:
-            y = WithGradients.apply(x, packed, bias, backend, *rest, forced)
+            y = WithGradients.apply(x, packed, bias, (backend, *rest, forced))
         else:
             y = native.call(torch.ops.sprat.linear.default, x, packed, bias, backend, *rest)
         return y
-
-    def _is_rotated_by(self, backend: str) -> bool:
-        """Whether the back end's input quantizer can do the rotation."""
-        return NATIVE_BACKENDS[backend].rotates and quantizer_rotates(self._spec.scheme)
 
     def _differentiable_anyhow(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """For torch.func and forward mode: the kernel's values, and a float layer's derivatives."""

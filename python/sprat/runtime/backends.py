@@ -25,7 +25,6 @@ class NativeBackend:
     amd_architectures: tuple[str, ...] = ()  # ROCm builds of torch call their devices "cuda" too.
     proven: bool = True  # Whether it has run on its hardware. If not, it is checked before use.
     slab_tokens: int = 0  # From this many, torch's GEMM on dequantized slabs is faster.
-    rotates: bool = True  # Whether its quantizers can rotate the inputs on their way.
 
     def serves(self, device: torch.device) -> bool:
         """Whether it is for this kind of device, and this maker."""
@@ -36,7 +35,8 @@ class NativeBackend:
 NATIVE_BACKENDS = {
     row.name: row
     for row in [
-        NativeBackend("sm100a", "cuda", "libsprat-sm100a", family=10, proven=False, rotates=False),
+        NativeBackend("sm120a", "cuda", "libsprat-sm120a", family=12, proven=False),
+        NativeBackend("sm100a", "cuda", "libsprat-sm100a", family=10, proven=False),
         NativeBackend("sm90a", "cuda", "libsprat-sm90a", family=9),
         NativeBackend("cuda", "cuda", "the CUDA variant of libsprat", slab_tokens=512),
         NativeBackend(

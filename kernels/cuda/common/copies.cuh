@@ -3,7 +3,7 @@
 
 #include "cuda/common/ptx.cuh"
 
-namespace sprat::cuda::mma {
+namespace sprat::cuda {
 
 // Copies 16 bytes to shared memory, or writes zeros without reading.
 SPRAT_DEVICE void copy_async(void* to, const void* from, bool read = true) {
@@ -14,6 +14,13 @@ SPRAT_DEVICE void copy_async(void* to, const void* from, bool read = true) {
 #else
   *static_cast<uint4*>(to) = read ? *static_cast<const uint4*>(from) : uint4{};
 #endif
+}
+
+// The same for four bytes. It needs 8.0.
+SPRAT_DEVICE void copy_word_async(void* to, const void* from, bool read = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(read ? 4 : 0)
+               : "memory");
 }
 
 SPRAT_DEVICE void commit_copies() {
@@ -29,4 +36,4 @@ SPRAT_DEVICE void wait_for_copies() {
 #endif
 }
 
-}  // namespace sprat::cuda::mma
+}  // namespace sprat::cuda

@@ -1,13 +1,13 @@
-// The block-scaled multiply itself: the only part of this back end that needs a Blackwell GPU.
+// The block-scaled multiply itself: the only part of a back end that needs a Blackwell GPU.
 #pragma once
 
 #include <string>
 
-#include "cuda/sm100a/matrix.h"
+#include "cuda/blackwell/matrix.h"
 #include "numeric/microscaling.h"
 #include "numeric/nvfp4.h"
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 
 // y = activation(x W^T + bias), with a column of y for every row of W, padding too.
 struct Product {
@@ -17,6 +17,7 @@ struct Product {
   int activation;
   void* y;
   int y_element;
+  bool is_batch_invariant;
 };
 
 // Calls `visit` with the matrix's element and the inputs of its blocks as template arguments.
@@ -43,4 +44,4 @@ std::string probe_product(int device);
 
 void multiply(const Product& product, const SpratContext& context);
 
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell

@@ -1,13 +1,14 @@
-// The `sm100a` back end: MX and NVFP4 weights and inputs on Blackwell's block-scaled tensor cores.
+// `sm100a` and `sm120a`: MX and NVFP4 weights and inputs on Blackwell's block-scaled tensor cores.
+// They differ only in the multiply of product.h.
 #include <algorithm>
 
 #include "abi/formats.h"
 #include "abi/limits.h"
+#include "cuda/blackwell/operands.cuh"
+#include "cuda/blackwell/product.h"
 #include "cuda/common/launch.cuh"
-#include "cuda/sm100a/operands.cuh"
-#include "cuda/sm100a/product.h"
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 namespace {
 
 static_assert(std::ranges::all_of(kFormats, [](const Format& format) {
@@ -37,15 +38,11 @@ struct Workspace {
 };
 
 template <bool Aligned>
-void launch_quantizer(const SpratProblem& problem, const BlockMatrix& x, uint8_t* to,
-                      void* stream) {
-  if (x.has_row_scales) {
-    Launch{problem.m, kThreads}(stream, scale_tokens<Aligned>, problem,
-                                reinterpret_cast<float*>(to + x.row_scales_offset()));
-  }
+void launch_quantizer(const SpratActivations& job, const BlockMatrix& x, void* stream) {
+  if (x.has_row_scales) Launch{job.m, kThreads}(stream, scale_tokens<Aligned>, job);
   with_operand_type(x, [&]<int Element, int Block> {
-    one_thread_each(problem.m * x.inputs / kPieceInputs)(
-        stream, quantize_input<Element, Block, Aligned>, problem, x, to);
+    one_thread_each(job.m * x.inputs / kPieceInputs)(
+        stream, quantize_input<Element, Block, Aligned>, job, x);
   });
 }
 
@@ -117,17 +114,18 @@ struct Backend {
     enter_device(context.device);
     const Workspace parts(problem);
     auto* room = static_cast<uint8_t*>(workspace);
-    const bool aligned = has_aligned_pieces(problem.x, problem.x_stride, problem.weight.k);
-    (aligned ? launch_quantizer<true> : launch_quantizer<false>)(problem, parts.x, room,
-                                                                 context.stream);
+    const SpratActivations job = activations_of(problem, room, room + parts.x.row_scales_offset());
+    (has_aligned_pieces(job) ? launch_quantizer<true> : launch_quantizer<false>)(job, parts.x,
+                                                                                 context.stream);
     const int channels = parts.weight.rows;
     float* bias = problem.epilogue.bias ? reinterpret_cast<float*>(room + parts.bias) : nullptr;
     if (bias) one_thread_each(channels)(context.stream, widen_bias, problem, bias, channels);
 
     void* y = parts.holds_y() ? room + parts.y : problem.y;
-    multiply({parts.x, parts.weight, room, static_cast<const uint8_t*>(problem.packed), bias,
-              problem.epilogue.activation, y, problem.element},
-             context);
+    multiply(
+        {parts.x, parts.weight, room, static_cast<const uint8_t*>(problem.packed), bias,
+         problem.epilogue.activation, y, problem.element, problem.plan == SPRAT_BATCH_INVARIANT},
+        context);
     if (!parts.holds_y()) return;
     const int64_t row_bytes = 2 * problem.weight.n;
     check(cudaMemcpy2DAsync(problem.y, row_bytes, y, int64_t{2} * channels, row_bytes, problem.m,
@@ -136,6 +134,6 @@ struct Backend {
 };
 
 }  // namespace
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell
 
-SPRAT_EXPORT_BACKEND(sprat::cuda::sm100a::Backend)
+SPRAT_EXPORT_BACKEND(sprat::cuda::blackwell::Backend)

@@ -1,12 +1,12 @@
 // The kernels that bring a weight, an input and a bias to the forms that the multiply takes.
 #pragma once
 
+#include "cuda/blackwell/matrix.h"
 #include "cuda/common/token_ctas.cuh"
-#include "cuda/sm100a/matrix.h"
 #include "numeric/dequantize.h"
 #include "numeric/nvfp4.h"
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 
 constexpr int kThreads = 256;
 
@@ -45,8 +45,7 @@ SPRAT_DEVICE StoredRow row_at(const SpratWeight& weight, const uint8_t* packed, 
   }
   row.group_scale = load_scale(packed + matrix.scales_offset(), weight.quant.group_scale.element,
                                matrix.scale_index(channel, input / matrix.block_inputs));
-  if (matrix.has_row_scales)
-    row.channel_scale = load_float(packed + matrix.row_scales_offset(), SPRAT_FP32, channel);
+  row.channel_scale = matrix.row_scale(packed, channel);
   return row;
 }
 
@@ -71,31 +70,27 @@ __global__ void look_up_ids(const SpratWeight weight, const uint8_t* packed,
 
 // For NVFP4. A CTA takes a token.
 template <bool Aligned>
-__global__ void __launch_bounds__(kThreads)
-    scale_tokens(const SpratProblem problem, float* scales) {
-  const uint16_t* x = static_cast<const uint16_t*>(problem.x) + blockIdx.x * problem.x_stride;
-  const uint32_t largest = largest_in_token<Aligned>(x, problem.weight.k, problem.element);
-  if (threadIdx.x == 0) scales[blockIdx.x] = nvfp4_token_scale(largest, problem.fixed_scale).scale;
+__global__ void __launch_bounds__(kThreads) scale_tokens(const SpratActivations job) {
+  const uint32_t largest = largest_in_token<Aligned>(job);
+  if (threadIdx.x == 0) job.scales[blockIdx.x] = nvfp4_token_scale(largest, job.fixed_scale).scale;
 }
 
 // A thread takes a piece. The scales of the rows that pad a tile reach no output, and are left.
 template <int Element, int Block, bool Aligned>
 __global__ void __launch_bounds__(kThreads)
-    quantize_input(const SpratProblem problem, const BlockMatrix matrix, uint8_t* to) {
+    quantize_input(const SpratActivations job, const BlockMatrix matrix) {
   constexpr int kBlockPieces = Block / kPieceInputs, kBits = bits_of(Element);
-  const int pieces = matrix.blocks * kBlockPieces;
-  const int64_t token = thread_number() / pieces, k = problem.weight.k;
-  const int at = thread_number() % pieces, first = at * kPieceInputs;
-  const uint16_t* x = static_cast<const uint16_t*>(problem.x) + token * problem.x_stride;
-  const uint4 piece = token < problem.m && first < k ? load_piece<Aligned>(x, first, k) : uint4{};
-  const uint32_t largest = largest_in_lanes<kBlockPieces>(piece, problem.element);
-  if (token >= problem.m) return;
+  const int pieces = matrix.blocks * kBlockPieces, at = thread_number() % pieces;
+  const int64_t token = thread_number() / pieces;
+  const uint4 piece = piece_of_token<Aligned>(job, at_most(token, job.m - 1), at * kPieceInputs);
+  const uint32_t largest = largest_in_lanes<kBlockPieces>(piece, job.x_element);
+  if (token >= job.m) return;
+  auto* to = static_cast<uint8_t*>(job.codes);
   const auto block = [&] {
     if constexpr (Block == kMxBlock) {
       return MxBlock(largest, Element);
     } else {
-      return Nvfp4Block(largest,
-                        TokenScale(load_float(to + matrix.row_scales_offset(), SPRAT_FP32, token)));
+      return Nvfp4Block(largest, TokenScale(job.scales[token]));
     }
   }();
 
@@ -103,7 +98,7 @@ __global__ void __launch_bounds__(kThreads)
   Codes codes = 0;
 #pragma unroll
   for (int pair = 0; pair < kPieceInputs / 2; ++pair) {
-    const float2 values = widen(word_of(piece, pair), problem.element);
+    const float2 values = widen(word_of(piece, pair), job.x_element);
     codes |= Codes{block.code(values.x) | block.code(values.y) << kBits} << 2 * kBits * pair;
   }
   reinterpret_cast<Codes*>(to)[thread_number()] = codes;
@@ -118,4 +113,4 @@ __global__ void widen_bias(const SpratProblem problem, float* to, int padded_cha
   to[at] = at < problem.weight.n ? load_float(epilogue.bias, epilogue.bias_element, at) : 0;
 }
 
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell

@@ -7,7 +7,7 @@
 
 #include "numeric/elements.h"
 
-namespace sprat::cuda::sm100a {
+namespace sprat::cuda::blackwell {
 
 struct BlockMatrix {
   static constexpr int kTileRows = 128, kTileBlocks = 4, kInputMultiple = 128;
@@ -43,9 +43,12 @@ struct BlockMatrix {
   SPRAT_INLINE int64_t row_scales_offset() const {
     return scales_offset() + round_up(int64_t{rows}, kTileRows) * blocks;
   }
+  SPRAT_INLINE float row_scale(const uint8_t* data, int64_t row) const {
+    return has_row_scales ? reinterpret_cast<const float*>(data + row_scales_offset())[row] : 1;
+  }
   SPRAT_INLINE int64_t bytes() const {
     return row_scales_offset() + int64_t{4} * has_row_scales * rows;
   }
 };
 
-}  // namespace sprat::cuda::sm100a
+}  // namespace sprat::cuda::blackwell
