@@ -77,9 +77,7 @@ __global__ void __launch_bounds__((kTileOf<Decoder, TileNumber>.threads()),
                                   (kTileOf<Decoder, TileNumber>.most_resident))
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Tile kTile = kTileOf<Decoder, TileNumber>;
-  // The shuffle tells the compiler that the value is the same across the warp.
-  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0),
-            lane = threadIdx.x % kWarpThreads;
+  const int warp = warp_uniform(threadIdx.x / kWarpThreads), lane = threadIdx.x % kWarpThreads;
   if (warp == kTile.consumer_warps()) prefetch_head<kTile>(arguments.head);
   const bool is_cluster = arguments.plan.cluster_size() > 1;
   // The producer finds its first tile, and asks for its weights, while the barriers are made.

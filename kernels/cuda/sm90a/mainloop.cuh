@@ -28,7 +28,7 @@ class Mainloop {
 
   SPRAT_DEVICE void run(int k_tiles, int tokens, TileAccumulators& accumulators) {
     if constexpr (kTile.is_swapped()) {
-      tokens = __shfl_sync(~0u, tokens, 0);
+      tokens = warp_uniform(tokens);
       k_tiles = run_swapped<true>(stages_, k_tiles, tokens, warp_, lane_, accumulators);
       if (k_tiles > 0) run_swapped<false>(stages_, k_tiles, tokens, warp_, lane_, accumulators);
     } else if constexpr (kTile.promotes) {
@@ -36,7 +36,7 @@ class Mainloop {
     } else if constexpr (kTile.is_small()) {
       run_by_warp(k_tiles, accumulators);
     } else if constexpr (kTile.is_elastic()) {
-      run_narrowest(k_tiles, __shfl_sync(~0u, tokens, 0), accumulators);
+      run_narrowest(k_tiles, warp_uniform(tokens), accumulators);
     } else {
       run_by_warpgroup(k_tiles, accumulators);
     }
@@ -119,7 +119,7 @@ class Mainloop {
     constexpr int kLoad = 4 / Atom::kXRegisters * kStep;  // The inputs of one ldmatrix.
 #pragma unroll 1
     for (; k_tiles > 0; --k_tiles) {
-      const Stage operands = stages_.first_stage.of_stage(stages_.ring.stage());
+      const Stage operands = stages_.stage();
       stages_.ring.wait_until_filled();
       FewTokenDecoder decoders[kTileK / Span][kStrips];
       typename Decoder::LaneWords words[kTileK / kChunkInputs][kStrips];

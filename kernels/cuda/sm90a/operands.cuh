@@ -20,7 +20,7 @@ class Operands {
  public:
   // Of the first stage.
   SPRAT_DEVICE Operands(const Arguments& arguments, int warp, int lane)
-      : arguments_(&arguments), lane_(lane) {
+      : arguments_(&arguments), lane_(lane), base_(warp_uniform(shared_address(shared_memory))) {
     const int channel = warp_channel<kTile>(warp, 0);
     constexpr auto kept = kept_address<kTile.is_small()>;
     codes_ = kept(kTile.boxes() * kTile.box_bytes() +
@@ -30,10 +30,8 @@ class Operands {
     x_row_ = kept(lane % 8 * kBoxRowBytes + (lane / 8 ^ lane % 8) * 16);
     input_scales_ = kept_address<false>(arguments.shared.input_scales + 4 * lane_token(lane));
     // Or else it is read again from a special register, on the critical path.
-    constexpr int kWords = kTile.chunk.lane_words;
-    constexpr bool kIsTight =
-        (kTile.promotes && kWords == 8) || (kTile.tokens == 256 && kWords == 9);
-    if (kTile.is_small() || kIsTight) lane_ = __shfl_sync(~0u, lane, lane);
+    constexpr bool kIsTight = kTile.tokens == 256 && kTile.chunk.lane_words == 9;
+    if (kTile.is_small() || kTile.promotes || kIsTight) lane_ = __shfl_sync(~0u, lane, lane);
   }
 
   SPRAT_DEVICE Operands of_stage(int stage) const {
@@ -70,16 +68,15 @@ class Operands {
 
   // The tile's tokens at one step, for wgmma.
   SPRAT_DEVICE uint64_t x_descriptor(int input, int first_token = 0) const {
-    return swizzled_rows(shared_address(shared_memory) + stage_,
+    return swizzled_rows(base_ + stage_,
                          box_of(input) + first_token * kBoxRowBytes + byte_of(input));
   }
 
   // For a swapped tile: the whole panel at one step, its scales, and those of the tokens.
   SPRAT_DEVICE uint64_t weights_descriptor(int input) const {
-    return plain_matrices(shared_address(shared_memory) + stage_,
-                          kTile.boxes() * kTile.box_bytes() +
-                              input / kChunkInputs * kTile.chunk.bytes() +
-                              input % kChunkInputs * 8);
+    return plain_matrices(base_ + stage_, kTile.boxes() * kTile.box_bytes() +
+                                              input / kChunkInputs * kTile.chunk.bytes() +
+                                              input % kChunkInputs * 8);
   }
   SPRAT_DEVICE const float* panel_scales() const {
     return reinterpret_cast<const float*>(shared_memory + arguments_->shared.records + records_);
@@ -102,6 +99,7 @@ class Operands {
 
   const Arguments* arguments_;
   int lane_;
+  uint32_t base_;
   // Byte offsets: of this lane's parts, and of the stage and its records.
   int codes_, scales_, zeros_, x_row_, input_scales_;
   int stage_ = 0, records_ = 0;
@@ -115,14 +113,16 @@ struct StageReader {
   const Stage first_stage;
 
   SPRAT_DEVICE StageReader(const Arguments& arguments, int warp, int lane)
-      : ring(arguments, kept_address<kTile.is_small()>(arguments.shared.barriers)),
+      : ring(arguments, kTile.is_small()
+                            ? kept_address<true>(arguments.shared.barriers)
+                            : warp_uniform(kept_address<false>(arguments.shared.barriers))),
         first_stage(arguments, warp, lane) {}
 
+  SPRAT_DEVICE Stage stage() const { return first_stage.of_stage(ring.stage()); }
+
   SPRAT_DEVICE Stage next_stage() const {
-    // The shuffle lets the compiler keep wgmma's descriptors in uniform registers.
-    const Stage operands = first_stage.of_stage(__shfl_sync(~0u, ring.stage(), 0));
     ring.wait_until_filled();
-    return operands;
+    return stage();
   }
 
   // Every thread arrives. One for each warp is no faster, and racecheck cannot follow it.

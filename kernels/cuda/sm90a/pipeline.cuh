@@ -92,8 +92,8 @@ class Ring {
   }
 
  private:
-  const int stages_;
-  const uint32_t base_, barriers_;
+  int stages_;
+  uint32_t base_, barriers_;
   int stage_ = 0;
   uint32_t lap_parity_ = 0;
 };

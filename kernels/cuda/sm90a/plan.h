@@ -91,6 +91,9 @@ inline int choose_tile_rows(const Gemm& gemm) {
   return likely.best_tile_rows(kTiles, [&](const Tile& plain) {
     Tile tile = tile_for(plain, gemm);
     if (!is_allowed(tile, gemm)) return double{INFINITY};
+    // Its shallow rings make a last wave of a few extra tiles nearly as slow as a full one.
+    if (tile.tokens == 16 && likely.row_tiles(16) > 1.04 * likely.busy_experts())
+      return double{INFINITY};
     if (tile.is_elastic()) tile.tokens = likely_elastic_width(tile, likely);
     return gemm.layout.k_tiles * k_tile_time(tile, gemm, {}) + Costs{}.store_token * plain.tokens;
   });

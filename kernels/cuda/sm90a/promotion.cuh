@@ -24,6 +24,11 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   // while it promotes its last sums.
   constexpr bool kLoadsAhead =
       kStrips == 1 && Span == kTileK && kKTiles == 1 && !kTile.has_input_scales;
+  // Bytes are the operands themselves, and so cannot be loaded until those have been read.
+  constexpr bool kAreOperands = Decoder::kWords == 8;
+  // A fence waits for every load before it. So where loads follow the last multiply, a stage is
+  // released by the next K tile's fence.
+  constexpr bool kReleasesLate = kTile.has_input_scales || (kLoadsAhead && !kAreOperands);
   static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
 
   typename Decoder::LaneWords words[kStrips][kKTiles * kChunks];
@@ -35,22 +40,21 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
                                             first + chunk * kChunkInputs, strip);
     }
   };
-  const auto load_ahead = [&] { load_words(stages.first_stage.of_stage(stages.ring.stage()), 0); };
+  const auto load_ahead = [&] { load_words(stages.stage(), 0); };
   if constexpr (kLoadsAhead) stages.ring.wait_until_filled(), load_ahead();
 
-  int unreleased = -1;  // The inputs' scales are read from a stage until its sums are promoted.
+  int unreleased = -1;
 #pragma unroll 1
   do {
     const int stage = stages.ring.stage();
-    const auto operands = stages.first_stage.of_stage(__shfl_sync(~0u, stage, 0));
+    const auto operands = stages.stage();
     if constexpr (!kLoadsAhead) stages.ring.wait_until_filled();
     stages.ring.advance();
     // In place of a missing second K tile, the first is multiplied again by zeros.
     const bool has_second = kKTiles == 2 && k_tiles > 1;
     const int second_stage = has_second ? stages.ring.stage() : stage;
     if (has_second) stages.ring.wait_until_filled(), stages.ring.advance();
-    const auto second =
-        stages.first_stage.of_stage(kKTiles == 2 ? __shfl_sync(~0u, second_stage, 0) : 0);
+    const auto second = stages.first_stage.of_stage(second_stage);
     Decoder decoders[kStrips];
     float sums[kSumSets][kPartTokens / 2];
     const auto promote_part = [&](int part) {
@@ -104,15 +108,14 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
       }
       const bool is_last = first + Span == kTileK;
       const bool has_next = kLoadsAhead && k_tiles > 1;
-      // Bytes are the operands themselves, and so cannot be loaded until those have been read.
-      constexpr bool kAreOperands = Decoder::kWords == 8;
-      if (has_next && !kAreOperands) stages.ring.wait_until_filled(), load_ahead();
-      fence_async_proxy();
-      if (kTile.has_input_scales && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
-      if (has_next && kAreOperands) stages.ring.wait_until_filled();
+      if (kReleasesLate) fence_async_proxy();
+      if (kReleasesLate && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
+      if (has_next) stages.ring.wait_until_filled();
+      if (has_next && !kAreOperands) load_ahead();
+      if (!kReleasesLate) fence_async_proxy();
       if constexpr (kSumSets == 2) wait_for_multiplies<1>(), promote_part(0);
       wait_for_multiplies<0>();
-      if (is_last && !kTile.has_input_scales) {
+      if (is_last && !kReleasesLate) {
         stages.ring.emptied(stage).arrive();
         if (has_second) stages.ring.emptied(second_stage).arrive();
       }
@@ -121,7 +124,7 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
     }
     unreleased = stage;
   } while ((k_tiles -= kKTiles) > 0);
-  if (kTile.has_input_scales) stages.release(unreleased);
+  if (kReleasesLate) stages.release(unreleased);
 }
 
 }  // namespace sprat::cuda::sm90a

@@ -46,6 +46,13 @@ SPRAT_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// For a value that is the same across the warp. ptxas then knows so, and may keep it, and whatever
+// follows from it, in uniform registers.
+template <class Value>
+SPRAT_DEVICE Value warp_uniform(Value value) {
+  return __shfl_sync(~0u, value, 0);
+}
+
 // True in one lane of a warp, and known by the compiler to be so.
 SPRAT_DEVICE bool elect_one() {
   uint32_t elected;

@@ -36,11 +36,9 @@ class StreamKFixup {
   SPRAT_DEVICE void take(int missing, Accumulators<Decoder, kTile>& accumulators) const {
     for (int back = 1; missing > 0; ++back) {
       const int giver = blockIdx.x - back * arguments_.plan.multicast;
-      if (lane_ == 0) {
-        while (load_acquire(flag(giver)) != ready_mark(flag(giver))) continue;
-        *flag(giver) = 0;
-      }
-      __syncwarp();
+      // After a spin by one lane, ptxas would take the warp for divergent in every later mainloop.
+      while (__any_sync(~0u, load_acquire(flag(giver)) != ready_mark(flag(giver)))) continue;
+      if (lane_ == 0) *flag(giver) = 0;
       const uint4* from = fragments(giver);
 #pragma unroll
       for (int index = 0; index < kWarpFragments; ++index) {

@@ -45,6 +45,8 @@ SPRAT_DEVICE int run_swapped(StageReader<Decoder, kTile>& stages, int k_tiles, i
 #pragma unroll 1
   do {
     const auto operands = stages.next_stage();
+    const Ring position = stages.ring;
+    stages.ring.advance();
     const auto* scales = reinterpret_cast<const float4*>(operands.panel_scales());
     float2 pair;
 #pragma unroll
@@ -55,8 +57,7 @@ SPRAT_DEVICE int run_swapped(StageReader<Decoder, kTile>& stages, int k_tiles, i
       begin_multiplies();
 #pragma unroll
       for (int input = 0; input < kTileK; input += Decoder::Atom::kInputs) {
-        multiply_add(sums,
-                     operands.x_descriptor(input, pass * 128) + warp / 4 * (64 * kBoxRowBytes / 16),
+        multiply_add(sums, operands.x_descriptor(input, pass * 128 + (warp >> 2) * 64),
                      operands.weights_descriptor(input), input == 0);
       }
       commit_multiplies();
@@ -75,15 +76,17 @@ SPRAT_DEVICE int run_swapped(StageReader<Decoder, kTile>& stages, int k_tiles, i
       const float2 token_scales{first[0], first[8]};
       wait_for_multiplies<0>();
       pin(sums);
-      if (differs) return k_tiles;
+      if (differs) {
+        stages.ring = position;
+        return k_tiles;
+      }
       promote_pass(totals[0] + pass * kPassAccumulators, sums, token_scales, [&](int eight) {
         return IsOneBlock ? float4{pair.x, pair.y, pair.x, pair.y}
                           : scales[swapped_channel(eight, lane) / 4];
       });
       pin(totals[0]);
     }
-    unreleased = stages.ring.stage();
-    stages.ring.advance();
+    unreleased = position.stage();
   } while (--k_tiles > 0);
   stages.release(unreleased);
   return 0;

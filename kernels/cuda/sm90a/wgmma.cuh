@@ -9,7 +9,7 @@ namespace sprat::cuda::sm90a {
 // Describes rows of 128 bytes in the copy engine's 128-byte swizzle, `offset` bytes after `base`.
 SPRAT_DEVICE uint64_t swizzled_rows(uint32_t base, int offset) {
   constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
-  return ((base & 0x3ffff) / 16 + offset / 16) | kEightRowStride | kSwizzle128;
+  return ((base & 0x3ffff) / 16 + (offset >> 4)) | kEightRowStride | kSwizzle128;
 }
 
 // Describes matrices of 8 rows of 16 bytes, four in a row along K, with no swizzle.
