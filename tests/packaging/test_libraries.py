@@ -96,7 +96,7 @@ def test_the_hopper_add_on_holds_wgmma_and_tma():
     assert not missing_instructions("sm90a", [*dense, *sparse, "UTMALDG", "UBLKCP"])
 
 
-def test_hopper_fences_its_loads_before_it_releases_a_stage():
+def test_hopper_stays_convergent_and_fences_its_loads_before_it_releases_a_stage():
     """Only a release arrives with no count of bytes, on a barrier of the CTA's own."""
     code = output_of("cuobjdump", "--dump-sass", path_of("sm90a"))
     kernels = [text for text in code.split("Function : ") if "gemm_kernel" in text[:200]]
@@ -106,6 +106,7 @@ def test_hopper_fences_its_loads_before_it_releases_a_stage():
         seen = [event for event, _ in itertools.groupby(found)]  # One fence may serve two releases.
         before = [last for last, event in itertools.pairwise(seen) if event.startswith("SYNCS")]
         assert set(before) == {"FENCE.VIEW.ASYNC"}, kernel[:200]
+        assert "BRA.DIV" not in kernel, kernel[:200]
     assert len(kernels) > 500
 
 
