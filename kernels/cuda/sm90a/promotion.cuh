@@ -29,6 +29,8 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   // A fence waits for every load before it. So where loads follow the last multiply, a stage is
   // released by the next K tile's fence.
   constexpr bool kReleasesLate = kTile.has_input_scales || (kLoadsAhead && !kAreOperands);
+  // ptxas 12.9 crashes on a fence among the multiplies of a small tile of bytes.
+  constexpr bool kFencesLast = __CUDACC_VER_MAJOR__ < 13 && kTile.is_small() && !kReleasesLate;
   static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
 
   typename Decoder::LaneWords words[kStrips][kKTiles * kChunks];
@@ -112,9 +114,10 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
       if (kReleasesLate && unreleased >= 0) stages.ring.emptied(unreleased).arrive();
       if (has_next) stages.ring.wait_until_filled();
       if (has_next && !kAreOperands) load_ahead();
-      if (!kReleasesLate) fence_async_proxy();
+      if (!kReleasesLate && !kFencesLast) fence_async_proxy();
       if constexpr (kSumSets == 2) wait_for_multiplies<1>(), promote_part(0);
       wait_for_multiplies<0>();
+      if (kFencesLast) fence_async_proxy();
       if (is_last && !kReleasesLate) {
         stages.ring.emptied(stage).arrive();
         if (has_second) stages.ring.emptied(second_stage).arrive();
