@@ -52,7 +52,8 @@ struct Backend {
 
   static void look_up(const SpratWeight& weight, const void* from, const SpratLookUp& job,
                       const SpratContext& context) {
-    launch(look_up_id, job.count, context, weight, static_cast<const uint8_t*>(from), job);
+    launch(look_up_id, job.count * ctas_of_id(weight), context, weight,
+           static_cast<const uint8_t*>(from), job);
   }
 
   static int tile_rows(const SpratProblem& problem) {

@@ -51,12 +51,14 @@ SPRAT_KERNEL void dequantize_k_tile(SpratWeight weight, const uint8_t* packed, S
   write_row(slab, weight.quant, row_at(weight, packed, channel, input), channel, input);
 }
 
-// A CTA takes an id.
+SPRAT_INLINE int ctas_of_id(const SpratWeight& weight) {
+  return ceil_div(weight.k, kThreads * kRowInputs);
+}
+
 SPRAT_KERNEL void look_up_id(SpratWeight weight, const uint8_t* packed, SpratLookUp job) {
-  const LookedUp id(weight, job, cta_index());
-  for (int input = thread_index() * kRowInputs; input < weight.k; input += kThreads * kRowInputs) {
-    id.write(row_at(weight, packed, id.channel(), input), input);
-  }
+  const LookedUp id(weight, job, cta_index() / ctas_of_id(weight));
+  const int input = (cta_index() % ctas_of_id(weight) * kThreads + thread_index()) * kRowInputs;
+  if (input < weight.k) id.write(row_at(weight, packed, id.channel(), input), input);
 }
 
 }  // namespace sprat::rocm

@@ -36,3 +36,9 @@ def test_experts(backend, format):
     for n, k in [(3, 13), (70, 136)]:
         experts = [make_case(backend, format, n, k).stored for _ in range(3)]
         check_packing(backend, QuantizedWeight.stack(experts))
+
+
+def test_looking_up_rows_longer_than_a_cta_takes(backend):
+    layer = make_case(backend, "w4a16", 3, 8200).layer
+    ids = torch.tensor([2, 0, 2], device=backend.device)
+    assert torch.equal(layer._look_up(ids), layer.dequantize()[ids])
