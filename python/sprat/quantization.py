@@ -142,14 +142,14 @@ class Job:
 
     def calibrate(self, stage: Stage) -> None:
         """Replaces those of its layers that get any input."""
-        samples = self._smoothed_samples(stage)
+        samples = self.smooth(stage)
         for name in list(samples):
             with swap.naming(name):
                 weight = self._calibrated(name, samples.pop(name))
             release_temporaries(self.left[name][0].out_features * self.left[name][0].in_features)
             self._replace(name, weight)
 
-    def _smoothed_samples(self, stage: Stage) -> dict[str, Any]:
+    def smooth(self, stage: Stage) -> dict[str, Any]:
         """Smooths its layers, and returns their samples as they are afterwards."""
         wanted = {name for name in stage.layers if self._recipe.smooths(self.left[name][0].scheme)}
         folds = []
