@@ -57,13 +57,11 @@ class SavedExperts:
     def add(self, key: str, tensor: Any) -> None:
         found, self.tensors[key] = _match(key), tensor
         assert found
-        expert, name = (
-            found.groupdict().get("expert"),
-            key[: found.start("part") - 1 if found["part"] else None],
-        )
+        expert, part = found.groupdict().get("expert"), found["part"]
+        name = key[: found.start("part") - 1] if part else key
         place = (None if expert is None else int(expert), _ROLES[found["role"]])
         parts = self._modules.setdefault(place, (name, {}))[1]
-        if (first := parts.setdefault(_PARTS.get(found["part"], found["part"]), key)) != key:
+        if (first := parts.setdefault(_PARTS.get(part, part), key)) != key:
             raise ValueError(f"the checkpoint has both {key} and {first}")
 
     def is_quantized(self, scheme: CheckpointScheme) -> bool:
