@@ -15,10 +15,11 @@ if(NOT torch_headers OR NOT torch_library OR NOT torch_cpu_library)
   message(FATAL_ERROR "sprat needs PyTorch 2.10 or later to build, and found none")
 endif()
 
-add_library(sprat_torch MODULE experts.cpp linear.cpp packing.cpp queries.cpp registry.cpp)
+add_library(sprat_torch MODULE
+  experts.cpp linear.cpp packing.cpp queries.cpp registry.cpp slabs.cpp)
 target_include_directories(sprat_torch SYSTEM PRIVATE ${torch_headers})
 target_compile_definitions(sprat_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-# No symbol comes from libtorch itself, but the weak CUDA one resolves through it.
+# No symbol comes from libtorch itself, but the weak CUDA ones resolve through it.
 target_link_libraries(sprat_torch PRIVATE sprat_old_runtime
   -Wl,--push-state,--no-as-needed ${torch_library} -Wl,--pop-state
   ${torch_cpu_library} ${CMAKE_DL_LIBS})

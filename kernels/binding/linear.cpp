@@ -13,12 +13,6 @@ namespace {
 
 constexpr int64_t kRoomAlignment = 256;
 
-Fields sizes_ending_in(const Tensor& x, int64_t last) {
-  Fields sizes(x.sizes().begin(), x.sizes().end());
-  sizes.back() = last;
-  return sizes;
-}
-
 // All but where the result goes. `x` may be replaced by a copy.
 SpratActivations activations_of(Tensor& x, int32_t element) {
   const int64_t k = x.sizes().back(), stride = make_rows(x);

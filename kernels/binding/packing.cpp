@@ -43,25 +43,15 @@ void unpack(Tensor packed, std::vector<Tensor> parts, Text name, Fields fields) 
                                scope.context()));
 }
 
-// Fills `values`, which is [..., channels, inputs], from that place in the weight.
-void dequantize(Tensor packed, Tensor values, Text name, Fields fields, int64_t first_channel,
-                int64_t first_input, bool is_exact) {
+// Fills `values`, which is [experts, n, k].
+void dequantize(Tensor packed, Tensor values, Text name, Fields fields) {
   const SpratBackend& backend = loaded_backend(name);
   const SpratWeight weight = weight_from(fields);
-  check(values.dim() >= 2, "the slab must be a matrix");
-  const int64_t channels = values.size(values.dim() - 2), inputs = values.sizes().back();
-  const auto is_within = [](int64_t first, int64_t count, int64_t size) {
-    return first >= 0 && first % 128 == 0 && count > 0 && count <= size - first;
-  };
-  check(is_within(first_channel, channels, weight.n) && is_within(first_input, inputs, weight.k),
-        "the slab must lie within the weight, and start at multiples of 128");
   const DeviceScope scope(packed, backend);
-  void* to = checked_bytes(values, weight.experts * channels * inputs * values.element_size(),
-                           packed, "the slab");
-  check(reinterpret_cast<uintptr_t>(to) % 16 == 0, "the slab must be 16-byte aligned");
-  const SpratSlab slab{first_channel, first_input, channels,
-                       inputs,        to,          float_element(values, "the slab"),
-                       is_exact};
+  void* to = checked_bytes(values, weight.experts * weight.n * weight.k * values.element_size(),
+                           packed, "the values");
+  check(reinterpret_cast<uintptr_t>(to) % 16 == 0, "the values must be 16-byte aligned");
+  const SpratSlab slab{0, 0, weight.n, weight.k, to, float_element(values, "the values"), true};
   check_backend(backend.dequantize(&weight, checked_packed(packed, backend, weight, packed), &slab,
                                    scope.context()));
 }
@@ -93,9 +83,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(sprat, library) {
   library.def("pack(Tensor[] parts, str backend, int[] spec) -> Tensor");
   library.def("unpack(Tensor packed, Tensor(a!)[] parts, str backend, int[] spec) -> ()");
-  library.def(
-      "dequantize(Tensor packed, Tensor(a!) values, str backend, int[] spec, int first_channel, "
-      "int first_input, bool is_exact) -> ()");
+  library.def("dequantize(Tensor packed, Tensor(a!) values, str backend, int[] spec) -> ()");
   library.def("look_up(Tensor ids, Tensor packed, str backend, int[] spec, int element) -> Tensor");
 }
 

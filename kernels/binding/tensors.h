@@ -77,6 +77,12 @@ inline bool on_same_device(const Tensor& a, const Tensor& b) {
   return a.is_cuda() == b.is_cuda() && a.get_device_index() == b.get_device_index();
 }
 
+inline Fields sizes_ending_in(const Tensor& x, int64_t last) {
+  Fields sizes(x.sizes().begin(), x.sizes().end());
+  sizes.back() = last;
+  return sizes;
+}
+
 // Straight from the allocator: a trip through the dispatcher would cost a microsecond.
 inline Tensor allocate_beside(const Tensor& neighbour, const std::vector<int64_t>& sizes,
                               int32_t dtype) {

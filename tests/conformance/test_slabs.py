@@ -13,24 +13,37 @@ def small_slabs(monkeypatch):
     monkeypatch.setattr(slabs, "_FEWEST_COLUMNS", 128)
 
 
-def test_any_window_of_a_weight(target, format):
+def in_slabs(layer, x, height, width, is_transposed, bias=None):
+    weight = (layer._packed, bias, layer._home, layer._fields)
+    return torch.ops.sprat.multiply_in_slabs(x, *weight, height, width, is_transposed)
+
+
+def test_slabs_of_any_shape_make_up_the_weight(target, format):
     for scheme in schemes_of(format, target.size((32, 256, None), emulated=(32,))):
-        case = make_case(target, scheme, 300, 408, exact=True)
-        layer, whole = case.layer, case.stored.dequantize(target.dtype)
-        for row, column, *shape in [(0, 0, 300, 408), (128, 256, 172, 152), (256, 128, 3, 13)]:
-            for is_exact in (True, False):
-                slab = whole.new_full(shape, torch.nan)
-                weight = (layer._packed, slab, target.backend, layer._fields)
-                torch.ops.sprat.dequantize(*weight, row, column, is_exact)
-                assert torch.equal(slab, whole[row:, column:][: shape[0], : shape[1]]), scheme
+        case = make_case(target, scheme, 259, 408, exact=True)
+        whole = case.stored.dequantize(target.dtype)
+        channels, inputs = (torch.eye(size).to(whole) for size in whole.shape)
+        for shape in (whole.shape, (128, 256), (256, 128)):
+            assert torch.equal(in_slabs(case.layer, channels, *shape, False), whole), scheme
+        assert torch.equal(in_slabs(case.layer, inputs, 128, 128, True), whole.T), scheme
 
 
-@pytest.mark.parametrize("place", [(64, 0), (0, -128), (256, 0), (0, 128)])
-def test_a_window_that_is_out_of_place_is_refused(backend, place):
+def test_tokens_may_lie_anyhow(backend):
+    layer = make_case(backend, "w4a16", 300, 200, exact=True).layer
+    picks, whole = torch.eye(303).to(layer.dequantize()), layer.dequantize()
+    for x in (picks[3:, 3:], picks[3:, 3:].T, picks[3:, 3:].view(3, 100, 300)):
+        assert torch.equal(in_slabs(layer, x, 128, 128, False).view(300, 200), whole)
+    assert torch.equal(
+        in_slabs(layer, picks[0, :300].expand(2, -1), 128, 128, False), whole[[0, 0]]
+    )
+    assert in_slabs(layer, picks[:0, :300], 128, 128, False).shape == (0, 200)
+
+
+@pytest.mark.parametrize("shape", [(64, 200), (300, -128), (0, 200), (384, 200), (300, 130)])
+def test_slabs_that_are_out_of_place_are_refused(backend, shape):
     layer = make_case(backend, "w4a16", 300, 200).layer
-    weight = (layer._packed, integer_input(backend, 100, 100), backend.backend, layer._fields)
-    with pytest.raises(RuntimeError, match="must lie within the weight"):
-        torch.ops.sprat.dequantize(*weight, *place, True)
+    with pytest.raises(RuntimeError, match="start at multiples of 128"):
+        in_slabs(layer, integer_input(backend, 2, 300), *shape, False)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -42,7 +55,7 @@ def test_products_in_many_slabs(target, small_slabs, bias):
     y = slabs.linear_in_slabs(x, layer._packed, layer.bias, layer._spec, layer._home)
     assert torch.equal(y, case.expected(x))
     picks = torch.eye(300, device=target.device, dtype=target.dtype)
-    weight = slabs.transposed_in_slabs(picks, layer._packed, layer._spec, layer._home)
+    weight = slabs.transposed_in_slabs(picks, layer._packed, layer._fields, layer._home)
     assert torch.equal(weight, layer.dequantize())
 
 

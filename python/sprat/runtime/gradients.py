@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from sprat.formats.activations import ACTIVATIONS, activation_number, through_activation
-from sprat.formats.spec import WeightSpec
 from sprat.runtime import native
 from sprat.runtime.operators import routed_linear, times_weight
 from sprat.runtime.slabs import transposed_in_slabs
@@ -50,7 +49,7 @@ def _times_weight(
         or packed.is_meta
     ):
         return times_weight(grad, packed, home, fields, False)  # type: ignore[no-any-return]
-    return transposed_in_slabs(grad, packed, WeightSpec.from_fields(fields), home)
+    return transposed_in_slabs(grad, packed, fields, home)
 
 
 def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:

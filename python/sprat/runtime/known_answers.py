@@ -66,7 +66,7 @@ class Trial:
         if not all(map(torch.equal, parts, unpacked)):
             return "lost part of the weight in packing"
         values = torch.empty(stored.shape, dtype=torch.float32, device=device)
-        torch.ops.sprat.dequantize(packed, values, backend, fields, 0, 0, True)
+        torch.ops.sprat.dequantize(packed, values, backend, fields)
         if not torch.equal(values.cpu(), stored.dequantize()):
             return "dequantized the weight wrongly"
         ids = torch.arange(self.channels - 1, -1, -7, device=device)

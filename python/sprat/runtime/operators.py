@@ -128,10 +128,9 @@ def _times_weight(
     x: torch.Tensor, packed: torch.Tensor, home: str, fields: list[int], is_transposed: bool
 ) -> torch.Tensor:
     require_home(home)
-    spec = WeightSpec.from_fields(fields)
     if is_transposed:
-        return slabs.linear_in_slabs(x, packed, None, spec, home)
-    return slabs.transposed_in_slabs(x, packed, spec, home)
+        return slabs.linear_in_slabs(x, packed, None, WeightSpec.from_fields(fields), home)
+    return slabs.transposed_in_slabs(x, packed, fields, home)
 
 
 def _routed_look_up(

@@ -83,5 +83,5 @@ def dequantize(
         return unpack(packed, spec, backend, experts).dequantize(dtype)
     shape = (experts or 1, spec.out_features, spec.in_features)
     values = packed.new_empty(shape, dtype=dtype if dtype in FLOAT_ELEMENTS else torch.float32)
-    torch.ops.sprat.dequantize(packed, values, backend, spec.fields(experts or 1), 0, 0, True)
+    torch.ops.sprat.dequantize(packed, values, backend, spec.fields(experts or 1))
     return (values if experts else values[0]).to(dtype)

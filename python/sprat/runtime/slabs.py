@@ -1,12 +1,13 @@
 """Products by torch's own GEMM, with a weight that is dequantized one slab at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 
 from sprat.formats.spec import WeightSpec
+from sprat.runtime import native
 from sprat.runtime.backends import NATIVE_BACKENDS, REFERENCE
 from sprat.runtime.packing import dequantize
 
@@ -55,62 +56,34 @@ def linear_in_slabs(
     x: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, spec: WeightSpec, home: str
 ) -> torch.Tensor:
     """`x W^T + bias`."""
+    if home == REFERENCE:
+        return F.linear(x, dequantize(packed, spec, home, x.dtype), bias)
     n, k = spec.out_features, spec.in_features
-    if home == REFERENCE or n * k * x.itemsize <= SLAB_BYTES:
-        return F.linear(x.reshape(-1, k), _whole(packed, spec, home, x.dtype), bias).view(
-            *x.shape[:-1], n
-        )
-    y, tokens = x.new_empty(*x.shape[:-1], n), x.reshape(-1, k)
     height = _even_run(n, SLAB_BYTES // x.itemsize // k)
-    outputs = y.view(-1, n).split(height, 1)
-    for row, _, slab in _slabs(packed, spec, home, x.dtype, height, k):
-        if bias is None:
-            torch.mm(tokens, slab.T, out=outputs[row])
-        else:  # Into a strided result, cuBLAS would round before it added the bias.
-            outputs[row].copy_(F.linear(tokens, slab, bias.narrow(0, row * height, len(slab))))
-    return y
+    return _multiply(x, packed, bias, home, spec.fields(), height, k, True)
 
 
 def transposed_in_slabs(
-    y: torch.Tensor, packed: torch.Tensor, spec: WeightSpec, home: str
+    y: torch.Tensor, packed: torch.Tensor, fields: Sequence[int], home: str
 ) -> torch.Tensor:
     """`y W`. Slabs are as tall as they can be, since each rounds the sum once more."""
-    n, k, room = spec.out_features, spec.in_features, SLAB_BYTES // y.itemsize
-    if home == REFERENCE or n * k <= room:
-        return y.matmul(_whole(packed, spec, home, y.dtype))
-    x = y.new_empty(*y.shape[:-1], k)
-    width = _even_run(k, max(room // n, _FEWEST_COLUMNS))
-    height = _even_run(n, room // width)
-    tokens, inputs = y.reshape(-1, n).split(height, 1), x.view(-1, k).split(width, 1)
-    for row, column, slab in _slabs(packed, spec, home, y.dtype, height, width):
-        inputs[column].addmm_(tokens[row], slab, beta=int(row > 0))
-    return x
-
-
-def _whole(packed: torch.Tensor, spec: WeightSpec, home: str, dtype: torch.dtype) -> torch.Tensor:
     if home == REFERENCE:
-        return dequantize(packed, spec, home, dtype)
-    slab = packed.new_empty((spec.out_features, spec.in_features), dtype=dtype)
-    torch.ops.sprat.dequantize.default(packed, slab, home, spec.fields(), 0, 0, False)
-    return slab
+        return y.matmul(dequantize(packed, WeightSpec.from_fields(fields), home, y.dtype))
+    _, n, k, *_ = fields
+    room = SLAB_BYTES // y.itemsize
+    width = _even_run(k, max(room // n, _FEWEST_COLUMNS))
+    return _multiply(y, packed, None, home, fields, _even_run(n, room // width), width, False)
 
 
-def _slabs(
-    packed: torch.Tensor, spec: WeightSpec, home: str, dtype: torch.dtype, height: int, width: int
-) -> Iterator[tuple[int, int, torch.Tensor]]:
-    """Each, with its place among them, takes the memory of the last."""
-    n, k, fields = spec.out_features, spec.in_features, spec.fields()
-    fill, full = torch.ops.sprat.dequantize.default, packed.new_empty((height, width), dtype=dtype)
-    for column, first_input in enumerate(range(0, k, width)):
-        for row, first_channel in enumerate(range(0, n, height)):
-            shape = min(height, n - first_channel), min(width, k - first_input)
-            slab = full if shape == (height, width) else full.as_strided(shape, (shape[1], 1))
-            fill(packed, slab, home, fields, first_channel, first_input, False)
-            yield row, column, slab
+def _multiply(*arguments: object) -> torch.Tensor:
+    product: torch.Tensor = native.call(torch.ops.sprat.multiply_in_slabs.default, *arguments)
+    return product
 
 
 def _even_run(size: int, most: int) -> int:
     """The length that cuts `size` into the fewest runs, and then into the most even."""
+    if size <= most:
+        return size
     steps = -(-size // _STEP)
     runs = -(-steps // max(most // _STEP, 1))
     return min(-(-steps // runs) * _STEP, size)
