@@ -29,6 +29,9 @@ SPRAT_DEVICE void commit_copies() {
 #endif
 }
 
+// Committed or not. It needs 8.0.
+SPRAT_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 template <int StillPending>
 SPRAT_DEVICE void wait_for_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -98,8 +98,6 @@ SPRAT_DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int column, int 
 #undef SPRAT_COPY_BOX
 }
 
-SPRAT_DEVICE void wait_for_words() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 SPRAT_DEVICE void prefetch_to_l2(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }

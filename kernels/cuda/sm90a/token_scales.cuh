@@ -30,7 +30,7 @@ class StagedTokenScales {
 
   SPRAT_DEVICE void wait() const {
     if constexpr (!Decoder::kTokenScales) return;
-    wait_for_words();
+    wait_for_all_copies();
     __syncwarp();
   }
 
