@@ -13,7 +13,7 @@ from sprat.formats.elements import FLOAT_ELEMENTS
 from sprat.runtime.libraries import find_library
 from sprat.runtime.packing import pack
 
-ABI_VERSION = 10
+ABI_VERSION = 11
 BAND_BYTES = 1 << 14
 POISON = 0xFF  # NaN in every float type.
 
@@ -47,6 +47,7 @@ Problem = structure(
     plan=c_int32,
     fixed_scale=c_void_p,
     rotation=c_int64 * 2,
+    row_tokens=c_void_p,
 )
 Function = CFUNCTYPE(c_char_p, c_void_p, c_void_p, c_void_p)
 Table = structure(

@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 // Raise this with every change to this file.
-#define SPRAT_ABI_VERSION 10
+#define SPRAT_ABI_VERSION 11
 
 #define SPRAT_MOST_EXPERTS 1024
 
@@ -137,6 +137,8 @@ typedef struct SpratProblem {
   int32_t plan;
   const float* fixed_scale;  // As in SpratActivations, for a row scale that `gemm` applies.
   SpratRotation rotation;    // Before `gemm` quantizes to MX or NVFP4.
+  // [m], or null. A grouped `gemm` that quantizes x can take these rows of it, in this order.
+  const int32_t* row_tokens;
 } SpratProblem;
 
 // Quantizes m > 0 tokens of k floats to codes, one a byte and contiguous, and a scale for each
@@ -182,6 +184,7 @@ typedef struct SpratRouteJob {
   const float* scales;    // Of the tokens, or null.
   void* gathered;         // [slots, k], contiguous and 16-byte aligned.
   float* gathered_scales;
+  int32_t* row_tokens;  // [slots], or null. Each row's token, in place of gathering x.
 } SpratRouteJob;
 
 // sums[token] = the sum over its slots, in order, of weight * y[row]. Both are 16-byte aligned.

@@ -48,7 +48,13 @@ class ExpertsCall {
       route.scales = at<float>(scales);
       up_.epilogue.token_scales = route.gathered_scales = at<float>(row_scales);
     }
-    up_.x = route.gathered = at(outer);
+    // A GEMM that quantizes its input can gather it on the way.
+    if (has_block_activations(up_.weight) && !route.orders) {
+      up_.x = route.x, up_.x_stride = route.x_stride;
+      up_.row_tokens = route.row_tokens = at<int32_t>(outer);
+    } else {
+      up_.x = route.gathered = at(outer);
+    }
     check_backend(backend_.route(&route, context_));
 
     down_.x = up_.y = at(hidden);

@@ -4,7 +4,7 @@
 
 #include "cpu/rotation.h"
 #include "numeric/nvfp4.h"
-#include "numeric/stored.h"
+#include "numeric/row_tiles.h"
 
 namespace sprat::cpu {
 
@@ -34,7 +34,7 @@ struct StagedToken {
 SPRAT_INLINE void load_k_tile(float (&values)[kTileK], const SpratProblem& problem, int64_t token,
                               int64_t k) {
   const int inputs = at_most(problem.weight.k - k, kTileK), element = problem.element;
-  const int64_t first = token * problem.x_stride + k;
+  const int64_t first = token_of_row(problem, token) * problem.x_stride + k;
   const void* x = problem.x;
   if (const int quantized = token_element(problem.weight)) {
     const FloatFields fields = fields_of(quantized);

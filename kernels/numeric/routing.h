@@ -28,14 +28,17 @@ class Router {
     for (int size = cta.thread; size < kSizeClasses; size += cta.threads) class_tiles_[size] = 0;
     cta.sync();
     cta.wait();
-    if (first + crew < end) cta.prefetch(token_of(job, first + crew), job.k * job.x_bytes, lane);
+    if (job.gathered && first + crew < end)
+      cta.prefetch(token_of(job, first + crew), job.k * job.x_bytes, lane);
     count_rows(job, cta, slots, first);
     place_experts(job, cta);
     for (int slot = first + cta.thread; slot < end; slot += cta.threads) {
       const int expert = expert_of(job, slot);
       const int row = job.slots.rows[slot] = expert < 0 ? -1 : cta.add(next_row_[expert], 1);
       if (slot - first < kMostKeptRows) kept_rows_[slot - first] = row;
+      if (job.row_tokens && row >= 0) job.row_tokens[row] = slot / job.slots.top_k;
     }
+    if (!job.gathered) return;
     cta.sync();
     for (int slot = first + crew; slot < end && crew < crews; slot += crews) {
       const int row =

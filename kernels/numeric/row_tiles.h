@@ -15,6 +15,14 @@ SPRAT_INLINE int most_row_tiles(int64_t rows, int64_t experts, int tile_rows) {
   return at_most((rows + experts * (tile_rows - 1)) / tile_rows, rows);
 }
 
+// Where a row is in the problem's x. Rows that no slot took have junk for a token.
+SPRAT_INLINE int64_t token_of_row(const int32_t* row_tokens, int tokens, int64_t row) {
+  return row_tokens ? at_most(uint32_t(row_tokens[row]), uint32_t(tokens - 1)) : row;
+}
+SPRAT_INLINE int64_t token_of_row(const SpratProblem& problem, int64_t row) {
+  return token_of_row(problem.row_tokens, problem.routing.tokens, row);
+}
+
 // If each token chooses its experts at random.
 struct LikelyRouting {
   double experts, mean, deviation;  // The last two are of one expert's rows.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "numeric/dequantize.h"
+#include "numeric/row_tiles.h"
 #include "rocm/hip.h"
 
 namespace sprat::rocm {
@@ -16,9 +17,9 @@ struct InputToken {
     return {static_cast<const uint16_t*>(job.x) + token * job.x_stride, job.k, job.x_element,
             job.rotation};
   }
-  SPRAT_DEVICE static InputToken of(const SpratProblem& problem, int64_t token) {
-    return {static_cast<const uint16_t*>(problem.x) + token * problem.x_stride, problem.weight.k,
-            problem.element, problem.rotation};
+  SPRAT_DEVICE static InputToken of(const SpratProblem& problem, int64_t row) {
+    return {static_cast<const uint16_t*>(problem.x) + token_of_row(problem, row) * problem.x_stride,
+            problem.weight.k, problem.element, problem.rotation};
   }
 
   // Past the end of the token it is zeros.

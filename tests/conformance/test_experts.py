@@ -16,7 +16,7 @@ from support import VIEWS, integer_input, relative_error
 from targets import EMULATED
 
 pytestmark = pytest.mark.backends("cpu", "cuda", "sm90a", "rocm", *EMULATED)
-EACH_KIND = pytest.mark.formats("w4a16", "w8a8", "mxfp4")
+EACH_KIND = pytest.mark.formats("w4a16", "w8a8", "mxfp4", "nvfp4", "fp8-block")
 
 # From the tokens and the experts.
 HOSTILE = {
@@ -69,8 +69,9 @@ def test_gatings(target, gating):
     case.check(integer_input(target, 21, 72), random_ids(target, 21, 3, 2))
 
 
-def test_views_and_the_types_of_the_routing(target):
-    case = make_experts(target, "w4a16", 4, 200, 24)
+@EACH_KIND
+def test_views_and_the_types_of_the_routing(target, format):
+    case = make_experts(target, format, 4, 200, 24)
     for number, view in enumerate(VIEWS.values()):
         x = view(lambda *shape: integer_input(target, *shape), 200)
         ids = torch.randint(4, (*x.shape[:-1], 4), device=target.device)[..., ::2]
@@ -101,8 +102,9 @@ def ordered(case, target):
     return ExpertsCase.of(weights, case.layer._gating, target.dtype)
 
 
-def test_each_expert_may_take_its_inputs_in_an_order_of_its_own(target):
-    case = ordered(make_experts(target, "w4a16", 4, 200, 136), target)
+@EACH_KIND
+def test_each_expert_may_take_its_inputs_in_an_order_of_its_own(target, format):
+    case = ordered(make_experts(target, format, 4, 200, 136), target)
     case.check(integer_input(target, 11, 200), random_ids(target, 11, 4, 2))
 
 
@@ -124,7 +126,7 @@ def forced(case, backend, plans):
 
 
 @pytest.mark.backends("cuda", "sm90a")
-@pytest.mark.formats("w4a16", "w8a8", "fp8", "mxfp4a16", "w4a16-2:4")
+@pytest.mark.formats("w4a16", "w8a8", "fp8", "fp8-block", "mxfp4a16", "w4a16-2:4")
 def test_every_tile_and_plan(backend, format):
     case, ids = make_experts(backend, format, 3, 500, 250), random_ids(backend, 200, 4, 2)
     x, weights = integer_input(backend, 200, 500), routing_weights(ids)

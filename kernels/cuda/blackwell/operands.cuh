@@ -71,7 +71,7 @@ __global__ void look_up_ids(const SpratWeight weight, const uint8_t* packed,
 // For NVFP4. A CTA takes a token.
 template <bool Aligned>
 __global__ void __launch_bounds__(kThreads) scale_tokens(const SpratActivations job) {
-  const uint32_t largest = largest_in_token<Aligned>(job);
+  const uint32_t largest = largest_in_token<Aligned>(job, blockIdx.x);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = nvfp4_token_scale(largest, job.fixed_scale).scale;
 }
 

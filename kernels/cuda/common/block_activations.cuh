@@ -12,9 +12,12 @@ constexpr int kInputThreads = 256;
 // The result's rows are `stride` vectors of 16 bytes.
 struct BlockJob : SpratActivations {
   int stride;
+  const int32_t* row_tokens;  // As in SpratProblem, of this many tokens.
+  int tokens;
 
-  SPRAT_DEVICE uint4* row(int64_t token) const {
-    return static_cast<uint4*>(codes) + token * stride;
+  SPRAT_DEVICE int64_t token_of(int64_t row) const { return token_of_row(row_tokens, tokens, row); }
+  SPRAT_DEVICE uint4* codes_of(int64_t row) const {
+    return static_cast<uint4*>(codes) + row * stride;
   }
 
   template <bool Aligned>
@@ -32,27 +35,29 @@ struct BlockJob : SpratActivations {
 template <bool Aligned>
 __global__ void __launch_bounds__(kInputThreads) quantize_to_mx(const BlockJob job) {
   const unsigned parts = ceil_div(job.stride, kInputThreads);
-  const int64_t token = blockIdx.x / parts;
+  const int64_t row = blockIdx.x / parts;
   const int at = blockIdx.x % parts * kInputThreads + threadIdx.x;
   job.begin();
-  const uint4 piece = job.piece<Aligned>(token, at);
+  const uint4 piece = job.piece<Aligned>(job.token_of(row), at);
   const MxBlock block = block_of_piece(piece, job.x_element, job.code_element);
   const auto rounded = [&](uint32_t pair) {
     const float2 before = widen(pair, job.x_element);
     return round_pair({block.rounded(before.x), block.rounded(before.y)}, job.x_element);
   };
   if (at >= job.stride) return;
-  job.row(token)[at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z), rounded(piece.w)};
+  job.codes_of(row)[at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z), rounded(piece.w)};
 }
 
 // A CTA takes a token, and a thread a piece at a time.
 template <bool Aligned>
 __global__ void __launch_bounds__(kMostThreads) quantize_to_nvfp4(const BlockJob job) {
   job.begin();
-  const TokenScale token = nvfp4_token_scale(largest_in_token<Aligned>(job), job.fixed_scale);
+  const int64_t source = job.token_of(blockIdx.x);
+  const TokenScale token =
+      nvfp4_token_scale(largest_in_token<Aligned>(job, source), job.fixed_scale);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;
   for (int at = threadIdx.x; at < round_up(job.stride, kWarpThreads); at += blockDim.x) {
-    const uint4 piece = job.piece<Aligned>(blockIdx.x, at);
+    const uint4 piece = job.piece<Aligned>(source, at);
     const Nvfp4Block block(largest_in_lanes<kNvfp4Block / kPieceInputs>(piece, job.x_element),
                            token);
     const auto rounded = [&](uint32_t pair) {
@@ -60,8 +65,8 @@ __global__ void __launch_bounds__(kMostThreads) quantize_to_nvfp4(const BlockJob
       return round_pair({block.rounded(before.x), block.rounded(before.y)}, job.x_element);
     };
     if (at >= job.stride) break;
-    job.row(blockIdx.x)[at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z),
-                               rounded(piece.w)};
+    job.codes_of(blockIdx.x)[at] = {rounded(piece.x), rounded(piece.y), rounded(piece.z),
+                                    rounded(piece.w)};
   }
 }
 
@@ -79,17 +84,19 @@ __global__ void __launch_bounds__(kInputThreads)
   const unsigned index = blockIdx.x % tile_ctas * kInputThreads + threadIdx.x;
   const int row = index / row_threads, at = index % row_threads;
   begin_token_cta(starts_bytes_early(job.m));
-  if (gemm.is_grouped() && tile >= *gemm.routing.tile_count) return;
   const SpratRowTile rows = gemm.row_tile(tile, tiles.rows);
-  const int token = min(rows.begin + row, rows.end - 1);
+  // One test, so that its loads overlap. A warp stays whole for its shuffles.
+  const bool is_listed = !gemm.is_grouped() || tile < *gemm.routing.tile_count;
+  if (!__any_sync(~0u, is_listed & (row < unsigned(rows.end) - rows.begin))) return;
+  const int64_t token = job.token_of(min(rows.begin + row, rows.end - 1));
   const uint4 pieces[] = {job.piece<Aligned>(token, 2 * at), job.piece<Aligned>(token, 2 * at + 1)};
   const TokenScale block(
       largest_in_lanes<kFp8BlockThreads>(pieces[0], job.x_element, largest_pair(pieces[1])),
       SPRAT_E4M3);
-  if (token < rows.begin + row || at >= job.stride) return;
+  if (rows.begin + row >= rows.end || at >= job.stride) return;
   const uint2 first = encode_piece(pieces[0], job.x_element, block, SPRAT_E4M3),
               second = encode_piece(pieces[1], job.x_element, block, SPRAT_E4M3);
-  job.row(token)[at] = {first.x, first.y, second.x, second.y};
+  job.codes_of(rows.begin + row)[at] = {first.x, first.y, second.x, second.y};
   if (at % kFp8BlockThreads != 0) return;
   job.scales[gemm.input_scale_index(tile, at / kFp8BlockThreads, tiles.tokens) + row] = block.scale;
 }

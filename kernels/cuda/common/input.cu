@@ -49,7 +49,7 @@ void* CommonBackend::prepare_input(const SpratProblem& problem, TokenTiles tiles
   if (copy.bytes == 0) return workspace;
   auto* room = static_cast<uint8_t*>(workspace);
   const BlockJob job{activations_of(problem, room, room + copy.scales),
-                     int(copy.stride / sizeof(uint4))};
+                     int(copy.stride / sizeof(uint4)), problem.row_tokens, problem.routing.tokens};
   if (has_mx_activations(problem.weight)) {
     launch_mx_quantizer(job, context);
   } else if (has_nvfp4_activations(problem.weight)) {

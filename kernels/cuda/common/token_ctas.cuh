@@ -65,14 +65,14 @@ SPRAT_DEVICE uint32_t largest_in_token(const uint16_t* x, int k, int element) {
 }
 
 template <bool Aligned>
-SPRAT_DEVICE uint32_t largest_in_token(const SpratActivations& job) {
-  const uint16_t* x = static_cast<const uint16_t*>(job.x) + blockIdx.x * job.x_stride;
+SPRAT_DEVICE uint32_t largest_in_token(const SpratActivations& job, int64_t token) {
+  const uint16_t* x = static_cast<const uint16_t*>(job.x) + token * job.x_stride;
   if (!job.rotation.signs) return largest_in_token<Aligned>(x, job.k, job.x_element);
   uint32_t largest = 0;
 #pragma unroll 1
   for (int first = threadIdx.x * kPieceInputs; first < padded_inputs(job.k);
        first += blockDim.x * kPieceInputs) {
-    largest = largest_pair(piece_of_token<Aligned>(job, blockIdx.x, first), largest);
+    largest = largest_pair(piece_of_token<Aligned>(job, token, first), largest);
   }
   return largest_in_cta(larger_of_pair(largest, job.x_element));
 }

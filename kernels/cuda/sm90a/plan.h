@@ -95,7 +95,11 @@ inline int choose_tile_rows(const Gemm& gemm) {
     if (tile.tokens == 16 && likely.row_tiles(16) > 1.04 * likely.busy_experts())
       return double{INFINITY};
     if (tile.is_elastic()) tile.tokens = likely_elastic_width(tile, likely);
-    return gemm.layout.k_tiles * k_tile_time(tile, gemm, {}) + Costs{}.store_token * plain.tokens;
+    // Among experts, two passes take 1.75 times as long as one, which is more than is estimated.
+    constexpr double kSecondPass = 1.27;
+    return (gemm.layout.k_tiles * k_tile_time(tile, gemm, {}) +
+            Costs{}.store_token * plain.tokens) *
+           (tile.is_swapped() && tile.tokens > 128 ? kSecondPass : 1);
   });
 }
 

@@ -112,6 +112,7 @@ class SwappedWriter {
 
   template <bool IsPlain = false>
   SPRAT_DEVICE void write(int lot, const float* accumulators) const {
+    if (rows_.begin + swapped_token(lot / 4, warp_, 0) >= rows_.end) return;
     const SpratEpilogue& epilogue = gemm_.epilogue;
     const int token = rows_.begin + swapped_token(lot / 4, warp_, lane_);
     const auto channel_of = [&](int at) {
