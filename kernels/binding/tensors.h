@@ -79,7 +79,7 @@ inline bool on_same_device(const Tensor& a, const Tensor& b) {
 
 inline Fields sizes_ending_in(const Tensor& x, int64_t last) {
   Fields sizes(x.sizes().begin(), x.sizes().end());
-  sizes.back() = last;
+  sizes.at(x.dim() - 1) = last;
   return sizes;
 }
 
