@@ -11,19 +11,23 @@ import transformers
 import sprat
 from support import TESTS, run_python, tiny_llama
 
-# Loading a tiny model first brings in all that is imported on first use.
+# Loading a tiny model first brings in all that is imported on first use. How much more of the
+# libraries' code is then mapped depends on the page cache, so that is not counted.
 PEAK = """
 import re, sys, sprat, transformers
 def status(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+def code():
+    maps = open("/proc/self/smaps").read()
+    return 1024 * sum(map(int, re.findall(r"\\.so[.\\d]*\\n(?:.*\\n)*?Rss:\\s*(\\d+)", maps)))
 def from_pretrained(folder):
     kind = transformers.AutoModelForCausalLM
     return kind.from_pretrained(folder, quantization_config=sprat.SpratConfig())
 load = {"load": sprat.load, "from_pretrained": from_pretrained}[sys.argv[1]]
 load(sys.argv[2])
-imports = status("VmRSS")
+imports = status("VmRSS") - code()
 model = load(sys.argv[3])
-print(status("VmHWM") - imports)
+print(status("VmHWM") - code() - imports)
 """
 
 
