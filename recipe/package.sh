@@ -16,6 +16,11 @@ case ${1:-} in
     exit ;;
   *) echo "the variant must be cpu, cuda129, cuda130, rocm or all, not '${1:-}'" >&2; exit 2 ;;
 esac
+# rattler-build would keep the old hash in the index for a package that it replaces.
+if [[ " $* " != *" --render-only "* ]]; then
+  version=$(sed -n 's/^__version__ = "\(.*\)"/\1/p' python/sprat/__init__.py)
+  rm -f output/{"$platform",noarch}/{*-"$version-$1"_*.conda,repodata.json}
+fi
 # The package tests must find the installed sprat, not this checkout's, and need no driver.
 unset PYTHONPATH SPRAT_BACKEND_PATH
 [[ $cuda == None ]] || export CONDA_OVERRIDE_CUDA=$cuda

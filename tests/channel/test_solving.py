@@ -1,6 +1,7 @@
 """What solvers make of the built channel. conda and mamba use libsolv, and pixi uses resolvo."""
 
 import collections
+import hashlib
 import json
 import os
 import re
@@ -183,3 +184,9 @@ def test_the_packages_of_a_build_share_its_number(channel):
     channel.need("cpu")
     for file, record in channel.records.items():
         assert record["build"].endswith(f"_{record['build_number']}"), file
+
+
+def test_the_index_has_the_hashes_of_packages_that_were_built_again(channel):
+    channel.need("cpu")
+    for path, record in channel.records.items():
+        assert hashlib.sha256(path.read_bytes()).hexdigest() == record["sha256"], path
