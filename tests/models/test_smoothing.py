@@ -51,6 +51,20 @@ def test_it_changes_no_output(kind, changes, expected):
     assert relative_error(output_of(model), before) < 1e-5
 
 
+@pytest.mark.parametrize("gain", [0, 1e-6])
+def test_a_branch_that_is_faint_in_the_first_block_gets_no_fold_through_its_activation(gain):
+    model = tiny_model("causal", "gpt2", num_hidden_layers=2)
+    model.transformer.h[0].mlp.c_proj.weight.data *= gain
+    before = output_of(model)
+    assert "ln_2" in smoothed(model)
+    assert relative_error(output_of(model), before) < 1e-5
+
+
+def test_fp16_subnormals_hide_no_fold():
+    sizes = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8}
+    assert smoothed(tiny_llama(torch.float16, **sizes, initializer_range=0.01)) == ATTENTION | MLP
+
+
 def test_what_is_skipped_shared_or_adapted_is_left():
     assert smoothed(tiny_llama(torch.float32), skip=["k_proj", "mlp"]) == {"v_proj", "o_proj"}
     first, second = (model := tiny_llama(torch.float32)).model.layers

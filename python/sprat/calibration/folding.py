@@ -1,7 +1,7 @@
 """Finds where a scale on some layers' inputs can be folded into the layer before them.
 
-Models are too many to list, so each candidate is tried. Doubling channels changes no bit of the
-block's output where folding is exact.
+Models are too many to list, so each candidate is tried. Where folding is exact, doubling channels
+changes no other bit within the block. Its output alone would hide a branch that is faint there.
 """
 
 import contextlib
@@ -18,8 +18,9 @@ from torch import nn
 from sprat.calibration.stages import Stage, layer_input
 from sprat.nn.float_layers import float_weight, is_replaceable
 
-# Of a block's output. Only fp16's subnormals keep it from being zero.
-_SAME = 1e-4
+# fp16's subnormals lose a bit, and the roundings after them then differ too.
+_SAME, _SAME_IN_FP16 = 1e-4, 3e-3
+_COMPARED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Folds:
 
 
 def _folds_in(block: nn.Module, stage: Stage) -> Iterator[Fold]:
-    calls = _traced(block, stage)
+    calls, _ = _traced(block, stage)
     groups: dict[int, list[str]] = {}
     for name, module in block.named_modules():
         if is_replaceable(module):
@@ -89,8 +90,8 @@ def _folds_in(block: nn.Module, stage: Stage) -> Iterator[Fold]:
         yield from itertools.islice((f for f in candidates if _is_exact(block, stage, f)), 1)
 
 
-def _traced(block: nn.Module, stage: Stage) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """The input and output of each module that has a float weight, in the order that they run."""
+def _traced(block: nn.Module, stage: Stage) -> tuple[dict[str, Any], Any]:
+    """The input and output of each module with a float weight, in turn, and the block's output."""
     calls = {}
 
     def note(name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -103,8 +104,8 @@ def _traced(block: nn.Module, stage: Stage) -> dict[str, tuple[torch.Tensor, tor
             if module._parameters.get("weight") is not None:
                 hook = functools.partial(note, name)
                 hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-        stage.run(count=1)
-    return calls
+        (output,) = stage.run(count=1)
+    return calls, output
 
 
 def _candidates(
@@ -134,18 +135,29 @@ def _is_exact(block: nn.Module, stage: Stage, fold: Fold) -> bool:
     try:
         if weight.dim() == 1:
             weight.fill_(1 - fold.offset)  # So that halving is exact.
-        before = _output_of(stage)
-        fold.apply(block, 0.5 ** (fold.sources % 3 == 0).to(weight.device, torch.float32))
-        after = _output_of(stage)
+        before = _effects(block, stage, fold, torch.ones((), device=weight.device))
+        scales = 0.5 ** (fold.sources % 3 == 0).to(weight.device, torch.float32)
+        after = _effects(block, stage, fold, fold.apply(block, scales))
     finally:
         for parameter, values in saved:
             parameter.copy_(values)
-    return bool(before.any() and (after - before).norm() <= _SAME * before.norm())
+    if [t.shape for t in before] != [t.shape for t in after] or not before[0].any():
+        return False
+    same = _SAME_IN_FP16 if any(p.dtype == torch.float16 for p, _ in saved) else _SAME
+    return all((a - b).norm() <= same * b.norm() for a, b in zip(after, before, strict=True))
 
 
-def _output_of(stage: Stage) -> torch.Tensor:
-    """Each token counts alike, however large it is."""
-    (output,) = stage.run(count=1)
-    leaves = torch.utils._pytree.tree_leaves(output)
-    tensors = [t.float() for t in leaves if isinstance(t, torch.Tensor) and t.is_floating_point()]
-    return torch.cat([nn.functional.normalize(t, dim=-1).flatten() for t in tensors])
+def _effects(block: nn.Module, stage: Stage, fold: Fold, scales: torch.Tensor) -> list[Any]:
+    """The consumers' inputs with the scales undone, and every output but the producer's."""
+    calls, output = _traced(block, stage)
+    outputs = [y for name, (_, y) in calls.items() if name != fold.producer]
+    outputs += torch.utils._pytree.tree_leaves(output)
+    inputs = [_some_tokens(calls[name][0]) * scales for name in fold.consumers if name in calls]
+    floats = [t for t in outputs if isinstance(t, torch.Tensor) and t.is_floating_point()]
+    # Each token counts alike, however large it is.
+    return [nn.functional.normalize(t, dim=-1) for t in (*inputs, *map(_some_tokens, floats))]
+
+
+def _some_tokens(tensor: torch.Tensor) -> torch.Tensor:
+    tokens: torch.Tensor = torch.atleast_2d(tensor).flatten(0, -2)
+    return tokens[:: len(tokens) // _COMPARED_TOKENS + 1].float()
