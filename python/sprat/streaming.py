@@ -1,5 +1,6 @@
 """Quantizes a checkpoint from disk to disk, with one block in memory at a time."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -111,10 +112,13 @@ class Streaming:
     def _run_block(
         self, block: str, calls: list[Call], count: int | None = None
     ) -> list[Any] | None:
+        from transformers import Cache
+
         module, outputs = self._model.get_submodule(block), []
         for call in itertools.islice(calls, count):
-            # A copy, in case the block works in place.
-            output = module(*tree_map_only(torch.Tensor, torch.clone, call.args), **call.kwargs)
+            # Copies, in case the block works in place, or its model insists on a cache.
+            args = tree_map_only(torch.Tensor, torch.clone, call.args)
+            output = module(*args, **tree_map_only(Cache, copy.deepcopy, call.kwargs))
             outputs += [output] * bool(count)
         return outputs
 

@@ -9,7 +9,7 @@ import torch
 import sprat
 from sprat.cli.main import main
 from support import logits_of, options_of, relative_error, tiny_gpt2, tiny_llama
-from tiny_models import tiny_mixture
+from tiny_models import tiny_mixture, tiny_model
 
 REFUSED = {"fp6": "no form of fp6", "mxfp6a16": "no form of", "nf4": "no form of", "nvfp4": "fixed"}
 
@@ -71,6 +71,13 @@ def test_experts_get_their_published_names_and_no_zero_points(tmp_path):
 def test_what_it_cannot_hold_is_named(make, words, tmp_path):
     with pytest.raises(ValueError, match=words):
         sprat.export(make(), tmp_path)
+
+
+@pytest.mark.parametrize("skip", [None, ["q_proj", "k_proj"]])
+def test_layers_that_are_published_as_one_do_not_overwrite_each_other(skip, tmp_path):
+    model = sprat.quantize(tiny_model("masked", "nomic_bert"), skip=skip)
+    with pytest.raises(ValueError, match=r"_proj: it is only a part of .*Wqkv"):
+        sprat.export(model, tmp_path)
 
 
 def test_the_command_brings_other_files_and_replaces_nothing_unasked(tmp_path, capsys):

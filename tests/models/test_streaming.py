@@ -14,7 +14,7 @@ from sprat.cli.sources import open_float_checkpoint
 from sprat.integrations.paging import PagedModel
 from sprat.nn.recipe import Recipe
 from sprat.streaming import Streaming
-from support import run_python, tiny_llama
+from support import relative_error, run_python, tiny_llama
 from tiny_models import inputs_for, output_of, tiny_model
 
 
@@ -40,6 +40,7 @@ def assert_same(folder, model):
         ("causal", "gemma", {"embeddings": "w8a16"}),
         ("causal", "mixtral", {}),
         ("causal", "zamba2", {}),
+        ("causal", "xlm", {}),
         ("seq2seq", "t5", {}),
         ("masked", "albert", {}),
         ("vision", "vit", {}),
@@ -54,6 +55,16 @@ def test_it_gives_what_quantize_does(task, kind, options, tmp_path, monkeypatch)
     streamed(tmp_path / "floats", tmp_path / "calibrated", [inputs_for(model)], **options)
     calibrated = output_of(sprat.load(tmp_path / "calibrated"))
     assert calibrated.isfinite().all() and not torch.equal(calibrated, output)
+
+
+def test_rwkv_is_saved_without_its_rescaling(tmp_path):
+    (model := tiny_model("causal", "rwkv", rescale_every=1)).save_pretrained(tmp_path / "floats")
+    expected, batches = output_of(model), [inputs_for(model)]
+    streamed(tmp_path / "floats", tmp_path / "streamed", batches, "w8a16")
+    sprat.save(sprat.quantize(model, "w8a16", calibration=batches), tmp_path / "saved")
+    assert torch.equal(output_of(sprat.load(tmp_path / "saved")), output_of(model))
+    assert relative_error(output_of(model), expected) < 0.02
+    assert relative_error(output_of(sprat.load(tmp_path / "streamed")), expected) < 0.02
 
 
 @pytest.mark.formats("w4a16", "w4a4")

@@ -67,8 +67,12 @@ def write_exported(model: Any, folder: Path, max_shard_size: Any) -> None:
             floats[f"{name}.weight"] = quantized[name].dequantize().cpu()
     groups: dict[str, list[str]] = {}  # The targets of each, by its settings.
     tensors = _as_published(blank, floats)
+    taken = {key.removesuffix(".weight") for key in tensors}
     for name, layer in layers.items():
         for module, weight in _published_weights(blank, name, layer):
+            if module in taken:
+                raise UnsupportedError(f"cannot export {name}: it is only a part of {module}")
+            taken.add(module)
             try:
                 parts, group = compressed(weight, model.dtype, not isinstance(layer, Experts))
             except UnsupportedError as error:

@@ -12,6 +12,7 @@ from torch import nn
 from sprat.checkpoints.opening import Checkpoint
 from sprat.integrations.load import model_of
 from sprat.nn.packed import PackedLayer
+from sprat.nn.rescaling import forgo_rescaling
 
 _FEW_BYTES = 1 << 20
 
@@ -27,6 +28,7 @@ class PagedModel:
         self.model = model_of(checkpoint, device, dtype, self._defer_blocks)
         self._dtype = dtype or self.model.config.dtype
         self.blocks = blocks_of(self.model)
+        forgo_rescaling(self.model)
 
     def is_paged(self, block: str) -> bool:
         return block in self._keys

@@ -13,7 +13,7 @@ from sprat.checkpoints.schemes.base import FLOATS, SavedLayer, split_key
 from sprat.checkpoints.schemes.experts import SavedExperts
 from sprat.checkpoints.schemes.methods import scheme_of
 from sprat.integrations.reading_experts import ExpertsSource
-from sprat.nn import choice, swap
+from sprat.nn import swap
 from sprat.nn.float_experts import FloatExperts
 from sprat.nn.float_layers import (
     is_replaceable,
@@ -21,6 +21,7 @@ from sprat.nn.float_layers import (
     is_transposed,
     may_share_table,
 )
+from sprat.nn.rescaling import rescaled_layers
 from sprat.nn.scaled_activation import ScaledActivation
 from sprat.runtime.memory import release_temporaries
 
@@ -45,7 +46,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
         self._model, self._checkpoint = model, checkpoint
         self._scheme: Any = checkpoint.settings and scheme_of(checkpoint.settings)
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._written, self._told = set(choice.written_layers(model)), set[str]()
+        self._rescaled, self._told = set(rescaled_layers(model)), set[str]()
         self._sources: dict[str, _Source] = {}  # By the first weight that each fills.
         self._experts: dict[str, ExpertsSource] = {}  # Likewise.
         self._first_weights: dict[str, str] = {}  # Of each key, as the renamings leave it.
@@ -199,7 +200,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
         results, caveats = {}, set(decoded.caveats)
         for name, rows in source.rows.items():
             layer, weight = self._modules[name], decoded.weight.select_outputs(rows).to(like.device)
-            if not (is_replaceable(layer) or name in self._sharers) or layer in self._written:
+            if not (is_replaceable(layer) or name in self._sharers) or layer in self._rescaled:
                 caveats.add(f"some {kinds[0]} weights are dequantized, for want of a kernel")
                 values = weight.dequantize(like.dtype)
                 results[f"{name}.weight"] = values.T if is_transposed(layer) else values

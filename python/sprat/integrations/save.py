@@ -24,6 +24,7 @@ from sprat.nn.float_layers import float_weight, is_replaceable, is_replaceable_e
 from sprat.nn.linear import Linear
 from sprat.nn.matrix import MatrixLayer
 from sprat.nn.packed import PackedLayer
+from sprat.nn.rescaling import undo_rescaling
 from sprat.nn.scaled_activation import ScaledActivation
 
 SHARD_SIZE = "5GB"
@@ -128,6 +129,7 @@ def checked_tensors(
     model: Any, blank: Any, state: Any, elsewhere: tuple[str, ...] = ()
 ) -> dict[str, torch.Tensor]:
     layers, places = modules_of(model, PackedLayer), modules_of(blank, object)
+    undo_rescaling(model)
     with contextlib.ExitStack() as hooks:
         for layer in set(layers.values()):
             hooks.enter_context(layer.register_state_dict_post_hook(_move_to_host))

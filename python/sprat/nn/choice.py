@@ -13,11 +13,10 @@ from sprat.nn.float_layers import is_replaceable
 from sprat.nn.patterns import matches
 from sprat.nn.recipe import Recipe
 from sprat.nn.replaceable import Replaceable
+from sprat.nn.rescaling import rescaled_layers
 
 _HEAD = re.compile(r"(\w+_)?(heads?|classifier|score)|qa_outputs")
 _ROUTER = re.compile(r"(\w+_)?(gate|gating|router)")
-# RWKV rescales these weights in place whenever it changes mode.
-_WRITTEN_TO = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
 def layers_to_replace(
@@ -28,7 +27,7 @@ def layers_to_replace(
     Those that are `taken` are quantized some other way.
     """
     names = names_of_modules(model)
-    never = _within([*_adapters(model), *written_layers(model)])
+    never = _within([*_adapters(model), *rescaled_layers(model)])
     layers = {
         module: Replaceable(module).all_names(its_names)
         for module, its_names in names.items()
@@ -65,12 +64,6 @@ def names_of_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 def is_transformers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix") and hasattr(module, "all_tied_weights_keys")
-
-
-def written_layers(model: nn.Module) -> list[nn.Module]:
-    """Those whose weights the model's own code changes."""
-    owners = (module for module in model.modules() if type(module).__name__ in _WRITTEN_TO)
-    return [owner.get_submodule(_WRITTEN_TO[type(owner).__name__]) for owner in owners]
 
 
 def warn_of_float_experts(model: nn.Module) -> None:
