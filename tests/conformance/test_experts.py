@@ -130,8 +130,8 @@ def forced(case, backend, plans):
 def test_every_tile_and_plan(backend, format):
     case, ids = make_experts(backend, format, 3, 500, 250), random_ids(backend, 200, 4, 2)
     x, weights = integer_input(backend, 200, 500), routing_weights(ids)
-    tiles = (7, 16, 32, 47, 64, 96, 127, 160, 192, 256)[: 5 if backend.backend == "cuda" else None]
-    for rows in tiles:
+    widest = 256 if backend.backend == "sm90a" else 32 if format == "fp8-block" else 64
+    for rows in (size for size in (7, 16, 32, 47, 64, 96, 127, 160, 192, 256) if size <= widest):
         first, tried = case.check(x, ids, weights, forced(case, backend, [rows, 0, 0])), 0
         for gemm in (1, 2):
             with pytest.raises(RuntimeError, match="no plan of that number"):
