@@ -58,6 +58,14 @@ def test_experts_get_their_published_names_and_no_zero_points(tmp_path):
     assert relative_error(logits_of(sprat.load(tmp_path)), logits_of(model)) < 1e-5
 
 
+def test_a_layer_of_exactly_one_group_has_the_settings_of_wider_ones(tmp_path):
+    model = tiny_mixture("qwen3_moe", hidden_size=128, moe_intermediate_size=64)
+    sprat.export(sprat.quantize(model, group_size=64, zero_point=False), tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert [group["weights"]["group_size"] for group in settings["config_groups"].values()] == [64]
+    assert relative_error(logits_of(sprat.load(tmp_path)), logits_of(model)) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [

@@ -1,4 +1,4 @@
-"""Exports open with the compressed-tensors that vLLM brings, in a process that has no sprat."""
+"""Exports open with transformers and compressed-tensors, in a process that has no sprat."""
 
 import os
 
@@ -34,7 +34,8 @@ def test_they_give_the_same_logits(tmp_path):
         )
     for name, model in models.items():
         sprat.export(model, tmp_path / name)
-    run_python("-c", READER, tmp_path, PYTHONPATH=os.environ["PYTHONPATH"])
+    path = os.pathsep.join(os.environ[name] for name in ("SPRAT_TEST_READER", "PYTHONPATH"))
+    run_python("-c", READER, tmp_path, PYTHONPATH=path)
     for name, model in models.items():
         error = relative_error(torch.load(tmp_path / name / "logits.pt"), logits_of(model))
         assert error < ALLOWED.get(name, 1e-5), name

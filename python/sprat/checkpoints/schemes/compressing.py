@@ -100,7 +100,7 @@ def _dense_codes(weight: QuantizedWeight, zeros: torch.Tensor | int) -> torch.Te
 def _whole_groups(weight: QuantizedWeight) -> tuple[dict[str, Any], torch.Tensor]:
     """Settings with no short last group, and the weight's group for each of theirs."""
     spec, k = weight.spec, weight.spec.in_features
-    if spec.groups == 1:
+    if spec.groups == 1 and k != spec.scheme.group_size:
         return {"strategy": "channel"}, torch.zeros(1, dtype=torch.long)
     if (size := math.gcd(spec.group_width, k)) < _SMALLEST_GROUP:
         raise UnsupportedError(f"compressed-tensors needs whole groups, and {k} inputs make none")
