@@ -38,7 +38,10 @@ def float_layers(model):
     ],
 )
 def test_heads_and_routers_stay_in_float(task, kind, names):
-    assert float_layers(sprat.quantize(tiny_model(task, kind))) == set(names.split())
+    model = tiny_model(task, kind)
+    # In newer versions of transformers, Jamba's router is no linear layer.
+    absent = {"feed_forward.router"} - float_layers(model)
+    assert float_layers(sprat.quantize(model)) == set(names.split()) - absent
     assert not float_layers(sprat.quantize(tiny_model(task, kind), skip=[]))
 
 

@@ -66,7 +66,7 @@ class _OneLayer:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any) -> Any:
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         layer, position = self.layer, self.layer.cumulative_length.view(1)
         return layer.keys.index_copy_(2, position, keys), layer.values.index_copy_(
             2, position, values

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from transformers import Cache
 
 from sprat.decoding import blocks
 from sprat.decoding.cache import BackingCache, is_plain
@@ -80,7 +81,7 @@ class _Steps:
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if args or threading.get_ident() != self.thread or not _adds_one_token(kwargs):
             return forward(*args, **kwargs)
-        cache, step = kwargs["past_key_values"], self.step
+        cache, step = kwargs[_cache_name(kwargs)], self.step
         if step and not step.follows(kwargs):
             self.thread = self.step = None
             return forward(**kwargs)
@@ -97,9 +98,14 @@ class _Steps:
         return outputs
 
 
+def _cache_name(kwargs: dict[str, Any]) -> str:
+    """It differs between versions of transformers. Empty if the call has no cache."""
+    return next((name for name, value in kwargs.items() if isinstance(value, Cache)), "")
+
+
 def _adds_one_token(kwargs: dict[str, Any]) -> bool:
     ids, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
-    if ids is None or ids.shape[1:] != (1,) or kwargs.get("past_key_values") is None:
+    if ids is None or ids.shape[1:] != (1,) or not _cache_name(kwargs):
         return False
     is_masked_plainly = mask is None or (isinstance(mask, torch.Tensor) and mask.dim() == 2)
     are_settings = all(isinstance(v, int | None) for v in _settings(kwargs).values())
@@ -107,7 +113,7 @@ def _adds_one_token(kwargs: dict[str, Any]) -> bool:
 
 
 def _settings(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: kwargs[name] for name in kwargs.keys() - {*_INPUTS, "past_key_values"}}
+    return {name: kwargs[name] for name in kwargs.keys() - {*_INPUTS, _cache_name(kwargs)}}
 
 
 class _Step:
@@ -117,14 +123,15 @@ class _Step:
         self, model: Any, resources: _Resources, forward: Any, kwargs: dict[str, Any]
     ) -> None:
         self.resources, self.settings = resources, _settings(kwargs)
-        self.cache = BackingCache(kwargs["past_key_values"])
+        self.cache_name = _cache_name(kwargs)
+        self.cache = BackingCache(kwargs[self.cache_name])
         self.inputs = {n: kwargs[n].clone() for n in _INPUTS if kwargs.get(n) is not None}
         if (mask := self.inputs.get("attention_mask")) is not None:
             self.inputs["attention_mask"] = mask.new_ones(
                 len(mask), self.cache.capacity, dtype=torch.bool
             )
         self.forward = functools.partial(
-            forward, **self.inputs, **self.settings, past_key_values=self.cache.static
+            forward, **self.inputs, **self.settings, **{self.cache_name: self.cache.static}
         )
         self.blocks = blocks.blocks_of(model, len(self.cache.static.layers))
         self.replay: Callable[[], Any] | None = None
@@ -133,7 +140,7 @@ class _Step:
     def follows(self, kwargs: dict[str, Any]) -> bool:
         names = {name for name in _INPUTS if kwargs.get(name) is not None}
         is_alike = names == self.inputs.keys() and _settings(kwargs) == self.settings
-        return is_alike and self.cache.is_behind(kwargs["past_key_values"])
+        return is_alike and self.cache.is_behind(kwargs[self.cache_name])
 
     def __call__(self, kwargs: dict[str, Any]) -> Any:
         """None if the model turns out to be one that a graph cannot hold."""
@@ -145,7 +152,7 @@ class _Step:
         if outputs is None:
             return None
         self.cache.advance()
-        changed = {"logits": outputs.logits.clone(), "past_key_values": self.cache.dynamic}
+        changed = {"logits": outputs.logits.clone(), self.cache_name: self.cache.dynamic}
         return type(outputs)(**{**outputs, **changed})
 
     def _try_out(self) -> Any:
