@@ -55,6 +55,14 @@ def layers_of(model):
     }
 
 
+def has_plain_table(task, model):
+    """Of tokens: one, which computes no more than a look-up."""
+    if task in ("ctc", "vision"):
+        return False
+    kind = type(model.get_input_embeddings()).__name__
+    return kind not in ("ModuleList", "InklingNormedEmbedding")
+
+
 @pytest.mark.filterwarnings("ignore:sprat. no kernel computes what")
 @pytest.mark.parametrize(("task", "kind", "way"), cases())
 def test_every_way_gives_the_quantized_models_output(task, kind, way, tmp_path):
@@ -67,7 +75,7 @@ def test_every_way_gives_the_quantized_models_output(task, kind, way, tmp_path):
     built.save_pretrained(tmp_path / "float")
     open_as = type(built).from_pretrained
     floats = open_as(tmp_path / "float", dtype=dtype)
-    if task in ("ctc", "vision") and kind not in ("clip", "siglip") and "embeddings" in options:
+    if "embeddings" in options and not has_plain_table(task, floats):
         with pytest.raises(ValueError, match="no float embedding of tokens"):
             sprat.quantize(floats, **options)
         return

@@ -52,6 +52,7 @@ CHANGES = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "minimax_m3_vl_text": {"num_experts_per_tok": 4},  # Or rounding changes who is chosen.
     "ministral": {"head_dim": 16},
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},

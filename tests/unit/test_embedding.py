@@ -8,6 +8,7 @@ import weakref
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import sprat
 from sprat.formats.scheme import Scheme
@@ -101,6 +102,33 @@ def test_a_tied_table_is_saved_once_and_freed_without_the_collector(tmp_path):
     assert is_tied(model)
     del model.lm_head, model.model.embed_tokens
     assert table() is None
+
+
+def biased_head(tied):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.PhiConfig(
+        vocab_size=256, num_hidden_layers=1, tie_word_embeddings=tied, **sizes
+    )
+    model = transformers.PhiForCausalLM(config).eval()
+    model.lm_head.bias.data.normal_()
+    return sprat.quantize(model, embeddings=True, skip=[])
+
+
+@pytest.mark.parametrize("load", [sprat.load, transformers.AutoModelForCausalLM.from_pretrained])
+def test_a_tied_head_with_a_bias_reopens(load, tmp_path):
+    sprat.save(model := biased_head(tied=True), tmp_path)
+    assert is_tied(again := load(tmp_path))
+    assert torch.equal(logits_of(again), logits_of(model))
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "model.layers.0.mlp.fc1"])
+def test_a_layer_with_only_its_bias_left_is_refused(layer, tmp_path):
+    sprat.save(biased_head(tied=False), tmp_path)
+    tensors = safetensors.torch.load_file(path := tmp_path / "model.safetensors")
+    kept = {key: t.clone() for key, t in tensors.items() if not key.startswith(f"{layer}.weight")}
+    safetensors.torch.save_file(kept, path)
+    with pytest.raises(ValueError, match=f"{layer} is quantized, but has no tensors"):
+        sprat.load(tmp_path)
 
 
 def test_a_head_that_is_skipped_or_not_tied_stays_in_float():

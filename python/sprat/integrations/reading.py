@@ -70,10 +70,11 @@ class Reading(WeightConverter):  # type: ignore[misc]
         activations = {f"{n}.scales": n for n, m in self._modules.items() if not [*m.parameters()]}
         self._known = activations | model.state_dict()
         taken = self._add_experts() if self._scheme else set()
+        weightless = [name for name in listed or () if saved[name].keys() <= {"bias"}]
         for name, parts in saved.items():
-            if not parts and name not in self._modules:
+            if name in weightless and name not in self._modules:
                 raise ValueError(f"layer {name} is quantized, but has no tensors")
-            if not parts or taken.issuperset(f"{name}.{part}" for part in parts):
+            if name in weightless or taken.issuperset(f"{name}.{part}" for part in parts):
                 continue
             if self._scheme and self._scheme.is_quantized(name, parts):
                 self._add_source(name, parts)
@@ -87,7 +88,7 @@ class Reading(WeightConverter):  # type: ignore[misc]
             raise ValueError("it has quantization settings, but no quantized layer")
         filled = {self._modules[name] for source in self._sources.values() for name in source.rows}
         sharers = self._find_sharers({self._rename(key)[0] for key in self._checkpoint.tensors})
-        if empty := [name for name, parts in saved.items() if not parts and name not in sharers]:
+        if empty := [name for name in weightless if name not in sharers]:
             raise ValueError(f"layer {empty[0]} is quantized, but has no tensors")
         tables = map(self._modules.__getitem__, [*self._sharers, *sharers])
         swap.untie(model, {*filter(is_replaceable, filled), *tables})
@@ -236,7 +237,10 @@ class Reading(WeightConverter):  # type: ignore[misc]
     def settle(self, missing: set[str]) -> None:
         """Ties what the checkpoint has under another name."""
         for alias in sorted(missing & self._aliases.keys()):
-            if (first := self._aliases[alias]) in self._known and first not in missing:
-                owner, _, name = alias.rpartition(".")
+            first, (owner, _, name) = self._aliases[alias], alias.rpartition(".")
+            # A quantized layer's weight is only a placeholder.
+            source = first.removesuffix(".weight")
+            is_real = source not in self.done or self._modules[source] is self._modules[owner]
+            if is_real and first in self._known and first not in missing:
                 setattr(self._modules[owner], name, self._model.get_parameter_or_buffer(first))
                 missing.discard(alias)
