@@ -267,3 +267,8 @@ def test_a_hook_is_called_for_every_token(device, caplog):
     fast.model.norm.register_forward_hook(lambda *_: calls.append(0))
     generate(fast)
     assert len(calls) == 12 and "has hooks" in caplog.text
+
+
+def test_recurrent_state_is_given_as_the_cause_of_having_no_graph(device, caplog):
+    generate(on(device, tiny_model("causal", "bamba"))[1], 3)
+    assert caplog.text.count("without a CUDA graph") == 1

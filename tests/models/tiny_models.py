@@ -36,6 +36,7 @@ DRAFT |= {"head_dim": 16, "global_head_dim": 16, "num_key_value_heads": 1}
 DRAFT |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 # What shrinking by name leaves inconsistent, or a type's defaults leave unset.
 CHANGES = {
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2, "layer_group_size": 2},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
@@ -49,6 +50,7 @@ CHANGES = {
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
     "mimo_v2_flash": {"num_key_value_heads": 2},

@@ -46,11 +46,17 @@ def decoding_from_graphs(model: Any) -> Iterator[None]:
     resources = _resources.get(model)
     if resources is None or resources.recorder.device != model.device:
         resources = _resources[model] = _Resources(model.device)
+    steps = _Steps(model, resources)
     with contextlib.ExitStack() as stack:
         if resources.lock.acquire(blocking=False):  # A second thread runs as before.
             stack.callback(resources.lock.release)
-            stack.enter_context(blocks.replaced_forward(model, _Steps(model, resources)))
+            stack.enter_context(blocks.replaced_forward(model, steps))
         yield
+    if steps.calls > 1 and not steps.has_taken_one:
+        _logger.info(
+            "sprat: generate ran without a CUDA graph, because no call added just one token to a "
+            "dynamic cache of only keys and values"
+        )
 
 
 def obstacle(model: Any) -> str:
@@ -77,8 +83,10 @@ class _Steps:
         self.model, self.resources = model, resources
         self.thread: int | None = threading.get_ident()
         self.step: _Step | None = None
+        self.calls, self.has_taken_one = 0, False
 
     def __call__(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
         if args or threading.get_ident() != self.thread or not _adds_one_token(kwargs):
             return forward(*args, **kwargs)
         cache, step = kwargs[_cache_name(kwargs)], self.step
@@ -92,6 +100,7 @@ class _Steps:
                 return forward(**kwargs)
             step = self.step = None  # Its memory goes as the next is made.
             step = self.step = _Step(self.model, self.resources, forward, kwargs)
+            self.has_taken_one = True
         if (outputs := step(kwargs)) is None:
             self.thread = self.step = None
             return forward(**kwargs)
