@@ -155,6 +155,7 @@ def test_eos_ids_survive_a_byte_order_mark(floats, tmp_path):
         assert load(tmp_path / "out").generation_config.eos_token_id == [2, 9]
 
 
+@pytest.mark.filterwarnings("ignore:.*GraniteMoeParallelExperts")  # As transformers 5.9 has them.
 @pytest.mark.parametrize(("task", "kind"), [("seq2seq", "t5"), ("causal", "granitemoe")])
 def test_other_kinds_of_model_are_calibrated(task, kind, real_model_folder, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model_folder)

@@ -13,6 +13,7 @@ SMALL = {
     r"(?!num_feat)(.*_)?(num|n)_(.*_)?(layers?|blocks)|(en|de)coder_layers|depth": 4,
     r"(.*_)?(num_key_value|num_kv|n_kv)_heads": 4,
     r"(.*_)?(heads|n_head|num_head)": 4,
+    r"qk_head_dim": 32,
     r"(.*_)?(qk_rope_head_dim|qk_nope_head_dim|rotary_dim)": 16,
     r"(.*_)?(head_dim|d_kv|d_head|head_size|kv_channels|state_size|d_state)": 16,
     r"(.*_)?(hidden_size(_global)?|d_model|n_embd|embed_dim|emb_dim)|dim": 64,
