@@ -7,10 +7,14 @@ if(Python_FOUND)
       "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
     OUTPUT_VARIABLE torch_package OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
+if(torch_package)
+  # conda's is in PREFIX/lib/python3.x/site-packages, and a venv over it has another prefix.
+  set(torch_roots ${torch_package} ${torch_package}/../../../..)
+endif()
 # Not cached: pip's isolated environment is in a new place for every build.
-find_path(torch_headers torch/csrc/stable/device.h HINTS ${torch_package}/include NO_CACHE)
-find_library(torch_library torch HINTS ${torch_package}/lib NO_CACHE)
-find_library(torch_cpu_library torch_cpu HINTS ${torch_package}/lib NO_CACHE)
+find_path(torch_headers torch/csrc/stable/device.h HINTS ${torch_roots} PATH_SUFFIXES include NO_CACHE)
+find_library(torch_library torch HINTS ${torch_roots} PATH_SUFFIXES lib NO_CACHE)
+find_library(torch_cpu_library torch_cpu HINTS ${torch_roots} PATH_SUFFIXES lib NO_CACHE)
 if(NOT torch_headers OR NOT torch_library OR NOT torch_cpu_library)
   message(FATAL_ERROR "sprat needs PyTorch 2.10 or later to build, and found none")
 endif()
