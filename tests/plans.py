@@ -58,4 +58,4 @@ def schedule_problems(scheme):
 
 
 # CTAs of a small tile that each take two, and one that takes one.
-EVEN_WAVES = (13, 128 * 401 - 24, 128 * 32 - 16)
+EVEN_WAVES = (13, 128 * 401 - 24, 128 * 40 - 16)

@@ -1,3 +1,4 @@
+import itertools
 import random
 import re
 
@@ -40,9 +41,21 @@ def test_the_schedule_tests_reach_every_tile_and_every_way_to_divide_the_work(sc
     assert len({plan.split_k for plan in plans}) >= 6
 
 
-def test_very_many_small_tiles_are_dealt_in_even_waves():
-    [plan] = plans_for(Scheme.of("w4a16"), [EVEN_WAVES])
-    assert (plan.tokens, plan.tiles, plan.clusters, plan.stream_k_tiles) == (16, 401, 201, 0)
+@pytest.mark.formats("w4a16", "w4a8", "fp8", "mxfp4")
+def test_ctas_leave_no_room_for_more_than_the_plan_needs(format):
+    """A CTA that starts early would take it, and then share a multiprocessor while others idle."""
+    for m, n in itertools.product((16, 32, 48, 64), (4096, 8192, 16384, 28672)):
+        plans = candidates("sm90a", WeightSpec.of(Scheme.of(format), n, 8192), m)
+        needed = -(-plans["clusters"] * plans["split_k"] // 132)
+        has_room = (needed + 1) * plans["shared_bytes"] <= 228 << 10
+        # Larger clusters cannot use every multiprocessor, and registers keep more CTAs out.
+        assert not has_room[(plans["split_k"] <= 2) & (needed <= 2)].any(), (m, n)
+
+
+def test_very_many_small_tiles_are_dealt_in_even_waves_if_they_would_ask_one_stack_of_memory():
+    camping, other = plans_for(Scheme.of("w4a16"), [EVEN_WAVES, (*EVEN_WAVES[:2], 4096)])
+    assert (camping.tokens, camping.tiles, camping.clusters) == (16, 401, 201)
+    assert (other.tokens, other.tiles, other.clusters) == (16, 401, 401)
 
 
 def test_a_few_megabytes_are_on_their_way_however_many_ctas_ask():

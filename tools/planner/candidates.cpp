@@ -8,7 +8,9 @@ using namespace sprat::cuda;
 
 namespace {
 
-constexpr sm90a::Machine kH100{{90, 132, 228 << 10}, {0, 132, 132, 117, 120, 110, 102, 105, 120}};
+constexpr sm90a::Machine kH100{{90, 132, 228 << 10},
+                               {0, 132, 132, 117, 120, 110, 102, 105, 120},
+                               {0, 0, 264, 237, 248, 235, 234, 224, 240}};
 
 struct Candidate {
   double estimate;
@@ -48,7 +50,7 @@ extern "C" int sm90a_candidates(const SpratWeight* weight, int64_t m, const doub
               plan.stages,
               plan.grid(gemm).count(),
               sm90a::SharedLayout(plan, gemm, plan.stages).bytes,
-              sm90a::fixup_bytes(plan),
+              sm90a::fixup_bytes(plan, gemm),
               plan.window};
   }
   return plans.size();

@@ -19,14 +19,15 @@ from sprat.runtime.packing import pack
 SHAPES = [
     *((3072, 2048), (2048, 8192), (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)),
     *((4608, 3584), (3584, 18944), (10240, 8192), (8192, 28672), (1280, 8192), (14336, 4096)),
+    *((8192, 8192), (37888, 3584), (57344, 8192)),
 ]
-TOKENS = (1, 16, 32, 64, 96, 128, 256, 1024)
+TOKENS = (1, 16, 32, 48, 64, 96, 128, 256, 1024)
 FORMATS: list[dict[str, Any]] = [
-    {"format": "w4a16", "zero_point": False},
+    *({"format": name, "zero_point": False} for name in ("w4a16", "w3a16")),
     *({"format": name} for name in ("w4a16", "w8a16", "w4a8", "fp8", "w4a16-2:4", "w8a8-2:4")),
     *({"format": name} for name in ("fp8-block", "w4afp8")),
 ]
-MOST_PLANS, REPLAYS = 8, 3
+MOST_PLANS, REPLAYS = 10, 3
 
 
 def likely_plans(problem: Problem) -> dict[str, int]:

@@ -24,11 +24,6 @@ struct BlockJob : SpratActivations {
   SPRAT_DEVICE uint4 piece(int64_t token, int number) const {
     return piece_of_token<Aligned>(*this, token, number * kPieceInputs);
   }
-
-  // A few CTAs of ours are in nobody's way.
-  SPRAT_DEVICE void begin() const {
-    begin_token_cta(gridDim.x <= 4 || m > kMostTokensOfCrowdingTiles);
-  }
 };
 
 // A thread takes a piece.
@@ -37,7 +32,7 @@ __global__ void __launch_bounds__(kInputThreads) quantize_to_mx(const BlockJob j
   const unsigned parts = ceil_div(job.stride, kInputThreads);
   const int64_t row = blockIdx.x / parts;
   const int at = blockIdx.x % parts * kInputThreads + threadIdx.x;
-  job.begin();
+  begin_token_cta();
   const uint4 piece = job.piece<Aligned>(job.token_of(row), at);
   const MxBlock block = block_of_piece(piece, job.x_element, job.code_element);
   const auto rounded = [&](uint32_t pair) {
@@ -51,7 +46,7 @@ __global__ void __launch_bounds__(kInputThreads) quantize_to_mx(const BlockJob j
 // A CTA takes a token, and a thread a piece at a time.
 template <bool Aligned>
 __global__ void __launch_bounds__(kMostThreads) quantize_to_nvfp4(const BlockJob job) {
-  job.begin();
+  begin_token_cta();
   const int64_t source = job.token_of(blockIdx.x);
   const TokenScale token =
       nvfp4_token_scale(largest_in_token<Aligned>(job, source), job.fixed_scale);
@@ -83,7 +78,7 @@ __global__ void __launch_bounds__(kInputThreads)
                  row_threads = gemm.layout.k_tiles * kFp8BlockThreads;
   const unsigned index = blockIdx.x % tile_ctas * kInputThreads + threadIdx.x;
   const int row = index / row_threads, at = index % row_threads;
-  begin_token_cta(starts_bytes_early(job.m));
+  begin_token_cta();
   const SpratRowTile rows = gemm.row_tile(tile, tiles.rows);
   // One test, so that its loads overlap. A warp stays whole for its shuffles.
   const bool is_listed = !gemm.is_grouped() || tile < *gemm.routing.tile_count;

@@ -45,7 +45,7 @@ struct Gemm {
   bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
   bool is_plain;        // y is aligned pairs of sums, with only their scales and biases.
-  bool has_token_scales, has_input_scales, is_batch_invariant;
+  bool quantizes_input, has_token_scales, has_input_scales, is_batch_invariant;
   const float* input_scales = nullptr;  // Of FP8 blocks, as [token tile][K tile][the tile's room].
   ByteTables tables;
 
@@ -76,6 +76,7 @@ struct Gemm {
         foreign_scales(problem.element != problem.weight.quant.group_scale.element),
         is_plain(n % 2 == 0 && !epilogue.activation && !epilogue.gate.is_on &&
                  !epilogue.transposed),
+        quantizes_input(problem.weight.activation.element),
         has_token_scales(problem.weight.activation.row_scale.element),
         has_input_scales(has_fp8_block_activations(problem.weight)),
         is_batch_invariant(problem.plan == SPRAT_BATCH_INVARIANT),
@@ -92,7 +93,8 @@ struct Gemm {
     return is_grouped() ? most_row_tiles(m, experts, routing.tile_rows) : ceil_div(m, tile_tokens);
   }
   double likely_token_tiles(int tile_tokens) const {
-    return is_grouped() ? likely_routing().row_tiles(routing.tile_rows) : token_tiles(tile_tokens);
+    const double most = token_tiles(tile_tokens);
+    return is_grouped() ? std::min(likely_routing().row_tiles(routing.tile_rows), most) : most;
   }
   double likely_experts() const { return is_grouped() ? likely_routing().busy_experts() : 1; }
 

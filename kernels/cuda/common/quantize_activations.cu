@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_token(SpratActivations 
   }
   uint8_t* codes = static_cast<uint8_t*>(job.codes) + blockIdx.x * job.k;
   const int k = job.k, start = threadIdx.x * kPieceInputs, stride = blockDim.x * kPieceInputs;
-  begin_token_cta(starts_bytes_early(job.m));
+  begin_token_cta();
   const TokenScale token(largest_in_token<Aligned>(job, blockIdx.x), job.code_element,
                          job.fixed_scale);
   if (threadIdx.x == 0) job.scales[blockIdx.x] = token.scale;

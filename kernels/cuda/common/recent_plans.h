@@ -13,12 +13,12 @@ namespace sprat::cuda {
 template <class Choose>
 auto recent_plan(const Gemm& gemm, const Partition& partition, Choose choose) {
   constexpr size_t kRemembered = 16;
-  using Key = std::pair<std::array<int, 14>, decltype(partition.key())>;
-  const Key key{
-      {gemm.m, gemm.n, gemm.k, gemm.element, gemm.input_element, gemm.group_shift,
-       gemm.layout.record_bytes, gemm.sparse, gemm.has_token_scales, gemm.experts,
-       gemm.routing.tile_rows, gemm.routing.tokens, gemm.routing.choices, gemm.is_batch_invariant},
-      partition.key()};
+  using Key = std::pair<std::array<int, 15>, decltype(partition.key())>;
+  const Key key{{gemm.m, gemm.n, gemm.k, gemm.element, gemm.input_element, gemm.group_shift,
+                 gemm.layout.record_bytes, gemm.sparse, gemm.quantizes_input, gemm.has_token_scales,
+                 gemm.experts, gemm.routing.tile_rows, gemm.routing.tokens, gemm.routing.choices,
+                 gemm.is_batch_invariant},
+                partition.key()};
   thread_local std::deque<std::pair<Key, decltype(choose())>> recent;
   for (const auto& [known, plan] : recent) {
     if (known == key) return plan;

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kMostThreads) sparsify_pair(const SpratSparseA
         lane / 4 * kChunkInputs + reg / 2 * (kChunkInputs / 2) + lane % 4 * kPieceInputs;
     return padded_piece<Aligned>(job.activations, first_token + reg % 2, input);
   };
-  begin_token_cta(/*triggers_pdl=*/true);  // Its tokens are a layer's many channels.
+  begin_token_cta();
 
   uint32_t largest[2] = {};
   for (int lane = threadIdx.x; lane < lanes; lane += blockDim.x) {

@@ -13,17 +13,9 @@ namespace sprat::cuda {
 
 constexpr int kMostThreads = 1024;
 
-// Up to this many tokens, several of the multiply's CTAs fit a multiprocessor. If they start
-// while ours run they land unevenly, which costs more than it saves when arithmetic is their limit.
-constexpr int kMostTokensOfCrowdingTiles = 64;
-
-// Up to 48 tokens, a multiply of 8-bit inputs waits for memory wherever its CTAs land.
-SPRAT_DEVICE bool starts_bytes_early(int64_t tokens) {
-  return tokens <= 48 || tokens > kMostTokensOfCrowdingTiles;
-}
-
-SPRAT_DEVICE void begin_token_cta(bool triggers_pdl) {
-  if (triggers_pdl) pdl_launch_dependents();
+// The multiply may start at once, and ask for its weights while its input is quantized.
+SPRAT_DEVICE void begin_token_cta() {
+  pdl_launch_dependents();
   pdl_wait();
 }
 

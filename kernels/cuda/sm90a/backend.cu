@@ -8,8 +8,21 @@
 namespace sprat::cuda::sm90a {
 namespace {
 
-// Never launched. With all the shared memory, it fills a multiprocessor as any real kernel would.
+// Never launched. With its share of shared memory, it takes the room that a real kernel would.
 __global__ void sample_kernel() {}
+
+int ctas_at_once(int cluster_size, int resident, const Device& device, void* stream) {
+  const Launch launch{cluster_size, kTiles[0].threads(), shared_bytes_of_cta(resident, device),
+                      false, cluster_size};
+  cudaLaunchAttribute attributes[2];
+  const cudaLaunchConfig_t config = launch.configure(stream, attributes);
+  int clusters;
+  const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, sample_kernel, &config);
+  // A green context may have been cut with no regard for clusters.
+  if (status == cudaErrorInvalidClusterSize) return 0;
+  check(status);
+  return at_most(clusters, resident * device.multiprocessors / cluster_size) * cluster_size;
+}
 
 const Machine& machine_facts(const Partition& partition, void* stream) {
   static Memo<decltype(partition.key()), Machine> machines;
@@ -21,16 +34,8 @@ const Machine& machine_facts(const Partition& partition, void* stream) {
     check(cudaDeviceGetAttribute(&bus_bits, cudaDevAttrGlobalMemoryBusWidth, device));
     machine.memory_stacks = ceil_div(bus_bits, 1024);
     for (int size = 2; size <= kMostSplitK; ++size) {
-      const Launch launch{size, kTiles[0].threads(), kMostSharedBytes, false, size};
-      cudaLaunchAttribute attributes[2];
-      const cudaLaunchConfig_t config = launch.configure(stream, attributes);
-      int clusters;
-      const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, sample_kernel, &config);
-      // A green context may have been cut with no regard for clusters.
-      if (status == cudaErrorInvalidClusterSize) continue;
-      check(status);
-      machine.usable_by_cluster_size[size] =
-          at_most(clusters, partition.device.multiprocessors / size) * size;
+      machine.usable_by_cluster_size[size] = ctas_at_once(size, 1, partition.device, stream);
+      machine.paired_by_cluster_size[size] = ctas_at_once(size, 2, partition.device, stream);
     }
     return machine;
   });
@@ -57,7 +62,7 @@ struct Backend : CommonBackend {
     check_gpu_tokens(problem.m);
     const Gemm gemm(problem);
     const Plan plan = plan_for(gemm, problem.plan, context);
-    return input_copy_bytes(problem, plan.token_tiles(gemm)) + fixup_bytes(plan);
+    return input_copy_bytes(problem, plan.token_tiles(gemm)) + fixup_bytes(plan, gemm);
   }
 
   static void gemm(const SpratProblem& problem, void* workspace, const SpratContext& context) {

@@ -15,6 +15,7 @@ struct Machine {
   Device device;
   // Clusters cannot straddle groups of multiprocessors, so some sizes leave a few unused.
   int usable_by_cluster_size[kMostSplitK + 1];
+  int paired_by_cluster_size[kMostSplitK + 1];  // CTAs that run at once, two to a multiprocessor.
   int memory_stacks = 5;
 };
 
@@ -42,7 +43,7 @@ inline double k_tile_time(const Tile& tile, const Gemm& gemm, const Costs& costs
   if (tile.promotes) {
     const bool loads_scales = tile.has_input_scales && !tile.is_swapped();
     return costs.promotion + costs.promoted_decoding * decoding_work(gemm) +
-           multiplying * (tile.strips() == 1 ? costs.promoted_token : costs.promoted_strips) *
+           multiplying * (tile.is_large() ? costs.promoted_large_token : costs.promoted_token) *
                (loads_scales ? costs.scaled_promotion : 1);
   }
   return overlapped(costs.input_byte * tile.input_bytes + costs.decoding * decoding_work(gemm),
@@ -58,35 +59,36 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   // On the busiest multiprocessor: its segments of work, how long each is, how many run at once,
   // and in how many waves.
   const bool is_stream_k = plan.stream_k_tiles > 0;
-  const double segments = is_stream_k ? tiles / usable : std::ceil(tiles * plan.split_k / usable);
+  double segments = is_stream_k ? tiles / usable : std::ceil(tiles * plan.split_k / usable);
+  // Pairs waste fewer places than that, but a quantizer's CTAs get in the way of a tight fit.
+  if (plan.resident == 2 && !gemm.quantizes_input &&
+      tiles * plan.split_k <= machine.paired_by_cluster_size[plan.split_k])
+    segments = std::min(segments, 2.0);
   const double length = std::ceil(k_tiles / plan.split_k);
   const double together =
       is_stream_k ? plan.ctas() / usable : std::min<double>(segments, plan.resident);
   const double waves = is_stream_k ? segments / together : std::ceil(segments / plan.resident);
-  // Spare room lets the next kernel start by PDL, but its CTAs then spread unevenly.
-  const bool has_room = together < plan.resident;
-  const double crowding = !has_room || is_stream_k ? 0
-                          : plan.split_k == 3      ? costs.crowding_in_threes
-                                                   : costs.crowding;
+  // A tile that is made to share a multiprocessor does not fill it alone.
+  const bool is_lone = together == 1 && tile.most_resident > 1;
+  const double lone_time = tile.warpgroups == 1    ? costs.lone_warpgroup
+                           : tile.input_bytes == 1 ? costs.lone_byte_tile
+                                                   : costs.lone_half_tile;
+  const double k_tile = k_tile_time(tile, gemm, costs) +
+                        is_lone * (lone_time + costs.lone_decoding * decoding_work(gemm));
 
   const double ring_k_tiles = double(plan.stages) * tile.stage_inputs() / kTileK;
   const double waiting = waves * costs.shallow_ring / (ring_k_tiles * ring_k_tiles);
   const double multiplying =
-      length * ((segments + crowding) * k_tile_time(tile, gemm, costs) + waiting) +
-      std::ceil(waves) * costs.store_token * tile.tokens;
+      length * (segments * k_tile + waiting) + std::ceil(waves) * costs.store_token * tile.tokens;
   const double weight_bytes = tile.chunk.k_tile_bytes() + gemm.layout.record_bytes;
   const double x_bytes = tile.input_bytes * kTileK * plan.tokens_taken(gemm) / plan.multicast;
   const double reading = k_tiles * std::max(gemm.likely_experts() * gemm.layout.panels *
                                                 weight_bytes / costs.memory_bytes,
                                             tiles * (weight_bytes + x_bytes) / costs.l2_bytes);
   double time = overlapped(multiplying, reading);
-  if (!has_room) time += costs.cold_start;
-  // Long CTAs that should each have a multiprocessor tend to end up sharing some.
-  if (has_room && together == 1 && tile.is_small())
-    time += costs.drift * std::max(length - costs.steady_k_tiles, 0.0);
-  // After the router or another GEMM they land more unevenly still, and so are better split.
+  // Experts' long CTAs are better split than the dense layers that were timed.
   constexpr double kLoneExpertCtas = 1.35;
-  if (gemm.is_grouped() && together == 1 && tile.is_small()) time *= kLoneExpertCtas;
+  if (gemm.is_grouped() && is_lone && tile.is_small()) time *= kLoneExpertCtas;
   if (plan.multicast > 1) time += costs.multicast;
   if (plan.split_k > 1) {
     const double sent_tokens = tile.tokens * (plan.split_k - 1.0) / plan.split_k;

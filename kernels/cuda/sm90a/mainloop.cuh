@@ -38,7 +38,7 @@ class Mainloop {
     } else if constexpr (kTile.is_elastic()) {
       run_narrowest(k_tiles, warp_uniform(tokens), accumulators);
     } else {
-      run_by_warpgroup(k_tiles, accumulators);
+      run_by_warpgroup(k_tiles, accumulators[0]);
     }
   }
 
@@ -54,25 +54,26 @@ class Mainloop {
       if (tokens <= kNext) return run_narrowest<Number + 1>(k_tiles, tokens, accumulators);
     }
     constexpr int kWidth = kTile.width(Number);
-    typename Atom::Accumulator narrow[1][kWidth / 2] = {};
+    typename Atom::Accumulator narrow[kWidth / 2] = {};
     run_by_warpgroup<kWidth>(k_tiles, narrow);
     // Adding zero hides the copy from ptxas, which cannot give wgmmas of two widths one place.
 #pragma unroll
     for (int at = 0; at < kWidth / 2; ++at) {
-      accumulators[0][at] = Number == 0 ? narrow[0][at] : __fadd_rn(narrow[0][at], 0);
+      accumulators[0][at] = Number == 0 ? narrow[at] : __fadd_rn(narrow[at], 0);
     }
   }
 
   // A warpgroup decodes one batch of steps while the tensor cores multiply the batch before it.
   template <int Tokens = kTile.tokens>
   SPRAT_DEVICE void run_by_warpgroup(int k_tiles, auto& accumulators) {
+    static_assert(kStrips == 1);
     int previous_stage = -1, stage = -1;
-    pin_accumulators(accumulators);
+    pin(accumulators);
 #pragma unroll 1
     do {
       Stage operands = stages_.first_stage;
-      Decoder decoders[kStrips];
-      typename Decoder::LaneWords words[kStrips];
+      Decoder decoder;
+      typename Decoder::LaneWords words;
 #pragma unroll
       for (int first = 0; first < kTileK; first += kBatch * kStep) {
         const bool new_stage = first % kTile.stage_inputs() == 0;
@@ -80,21 +81,20 @@ class Mainloop {
           previous_stage = stage, stage = stages_.ring.stage();
           operands = stages_.next_stage();
         }
-        typename Atom::Operand weights[kBatch * kStrips];
+        typename Atom::Operand weights[kBatch];
 #pragma unroll
-        for (int index = 0; index < kBatch * kStrips; ++index) {
-          const int input = first + index / kStrips * kStep, strip = index % kStrips;
-          if (input % kChunkInputs == 0)
-            operands.template load_words<Decoder>(words[strip], input, strip);
-          if (input % Span == 0) operands.load_group(decoders[strip], input, strip);
-          decode(decoders[strip], words[strip], input % kChunkInputs / kStep, weights[index]);
-          pin(weights[index]);
+        for (int step = 0; step < kBatch; ++step) {
+          const int input = first + step * kStep;
+          if (input % kChunkInputs == 0) operands.template load_words<Decoder>(words, input, 0);
+          if (input % Span == 0) operands.load_group(decoder, input, 0);
+          decode(decoder, words, input % kChunkInputs / kStep, weights[step]);
+          pin(weights[step]);
         }
         begin_multiplies();
 #pragma unroll
-        for (int index = 0; index < kBatch * kStrips; ++index) {
-          const int input = first + index / kStrips * kStep;
-          multiply_add<Atom>(Width<Tokens>{}, accumulators[index % kStrips], weights[index],
+        for (int step = 0; step < kBatch; ++step) {
+          const int input = first + step * kStep;
+          multiply_add<Atom>(Width<Tokens>{}, accumulators, weights[step],
                              operands.x_descriptor(input), input % kChunkInputs / kStep);
         }
         commit_multiplies();
@@ -108,7 +108,7 @@ class Mainloop {
     } while (--k_tiles > 0);
     wait_for_multiplies<0>();
     stages_.release(stage);
-    pin_accumulators(accumulators);
+    pin(accumulators);
   }
 
   // A wgmma takes about as long for 8 tokens as for 32, so the smallest tiles use mma.sync. A whole
@@ -168,11 +168,6 @@ class Mainloop {
       }
       stages_.ring.advance();
     }
-  }
-
-  SPRAT_DEVICE static void pin_accumulators(auto& accumulators) {
-#pragma unroll
-    for (auto& of_strip : accumulators) pin(of_strip);
   }
 
   StageReader<Decoder, kTile> stages_;

@@ -19,36 +19,41 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
   const int multiprocessors = machine.device.multiprocessors, k_tiles = gemm.layout.k_tiles;
   const int64_t tiles = Plan{number, 1, 1}.grid(gemm).count();
   const bool may_multicast =
-      tile.warpgroups > 1 && gemm.layout.panels % 2 == 0 && machine.usable_by_cluster_size[2];
-  for (int resident = tile.least_resident; resident <= tile.most_resident; ++resident) {
-    for (int split_k = 2; split_k <= at_most(k_tiles, kMostSplitK); ++split_k) {
-      if (gemm.is_batch_invariant || tiles * split_k > multiprocessors * std::max(resident, 2))
-        break;
-      if (machine.usable_by_cluster_size[split_k])
-        visit(Plan{number, split_k, 1, resident, int(tiles)});
-    }
-    for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {
-      const int places = machine.usable_by_cluster_size[multicast] / multicast * resident;
-      if (tiles / multicast > places && resident < tile.most_resident) continue;
-      visit(Plan{number, 1, multicast, resident, int(at_most(tiles / multicast, places))});
-    }
+      tile.is_large() && gemm.layout.panels % 2 == 0 && machine.usable_by_cluster_size[2];
+  // A CTA leaves no room for more than the plan needs. Those that start by PDL would land unevenly.
+  const auto resident_for = [&](int64_t ctas, int cluster_size) {
+    return int(
+        at_most(ceil_div(ctas, machine.usable_by_cluster_size[cluster_size]), tile.most_resident));
+  };
+  for (int split_k = 2; split_k <= at_most(k_tiles, kMostSplitK); ++split_k) {
+    const int64_t ctas = tiles * split_k;
+    if (gemm.is_batch_invariant || ctas > multiprocessors * at_least(tile.most_resident, 2)) break;
+    if (!machine.usable_by_cluster_size[split_k]) continue;
+    const int resident = resident_for(ctas, split_k);
+    // Starting among a quantizer's CTAs, two of these to a multiprocessor take up to 44% longer.
+    if (split_k == kMostSplitK && resident == 2 && gemm.quantizes_input) continue;
+    visit(Plan{number, split_k, 1, resident, int(tiles)});
+  }
+  for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {
+    const int resident = resident_for(tiles, multicast);
+    const int places = machine.usable_by_cluster_size[multicast] / multicast * resident;
+    visit(Plan{number, 1, multicast, resident, int(at_most(tiles / multicast, places))});
   }
 
   // Stream-K needs to know the tiles, and would make a row's bits depend on its place.
   if (gemm.is_grouped() || gemm.is_batch_invariant) return;
   // Shallower rings beat stream-K, if they have room for all the tiles at once.
-  if (tiles > multiprocessors * tile.least_resident &&
-      tiles <= multiprocessors * tile.most_resident)
-    return;
+  if (tiles > 2 * multiprocessors && tiles <= multiprocessors * tile.most_resident) return;
   // Stream-K CTAs are at different places in K, so x must stay in L2. The limit on K
   // keeps nth_range within 32 bits.
   if (int64_t{gemm.input_bytes()} * gemm.m * gemm.k > 24 << 20 || k_tiles > 4096) return;
-  for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {
-    const int64_t work = tiles / multicast;
-    const int crew = machine.usable_by_cluster_size[multicast] / multicast * tile.least_resident;
-    if (work % crew && 5 * work >= crew && work * k_tiles >= 2 * crew) {
-      visit(Plan{number, 1, multicast, tile.least_resident, crew,
-                 int(at_most(work, work % crew + crew))});
+  // One warpgroup cannot keep a multiprocessor busy.
+  for (int resident = 2 / tile.warpgroups; resident <= at_most(tile.most_resident, 2); ++resident) {
+    for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {
+      const int64_t work = tiles / multicast;
+      const int crew = machine.usable_by_cluster_size[multicast] / multicast * resident;
+      if (work % crew && 5 * work >= crew && work * k_tiles >= 2 * crew)
+        visit(Plan{number, 1, multicast, resident, crew, int(at_most(work, work % crew + crew))});
     }
   }
 }
@@ -105,8 +110,7 @@ inline int choose_tile_rows(const Gemm& gemm) {
 
 // A candidate as it is launched.
 inline Plan refined(Plan plan, const Gemm& gemm, const Machine& machine) {
-  plan = without_room(plan, gemm, machine);
-  plan = (gemm.is_grouped() ? in_deep_pairs : in_even_waves)(plan, gemm, machine.device);
+  plan = (gemm.is_grouped() ? in_deep_pairs : in_even_waves)(plan, gemm, machine);
   return with_window(plan, gemm, machine);
 }
 
@@ -116,8 +120,8 @@ inline Plan choose_plan(const Gemm& gemm, const Machine& machine, int forced) {
   return refined(least_or_forced(candidates(gemm, machine), forced, time), gemm, machine);
 }
 
-inline int64_t fixup_bytes(const Plan& plan) {
-  const Tile& tile = kTiles[plan.tile];
+inline int64_t fixup_bytes(const Plan& plan, const Gemm& gemm) {
+  const Tile tile = tile_for(plan.tile, gemm);
   return plan.stream_k_tiles ? plan.ctas() * tile.consumer_warps() * tile.partial_bytes() : 0;
 }
 

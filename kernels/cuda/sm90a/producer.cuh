@@ -51,8 +51,8 @@ class Producer {
   SPRAT_DEVICE void run() {
     pdl_wait();
     // An expert with so few rows to a tile seldom has a second one.
-    const uint64_t policy = l2_policy(arguments_.grid.token_tiles == 1 ||
-                                      (gemm_.is_grouped() && kTile.warpgroups == 1));
+    const uint64_t policy =
+        l2_policy(arguments_.grid.token_tiles == 1 || (gemm_.is_grouped() && !kTile.is_large()));
     while (true) {
       for (int input = k_tiles_.begin * kTileK; input < k_tiles_.end * kTileK;
            input += kTile.stage_inputs()) {
@@ -112,7 +112,7 @@ class Producer {
     const SharedLayout& shared = arguments_.shared;
     const Barrier filled = ring_.filled(ring_.stage());
     const uint32_t stage = ring_.base() + ring_.stage() * kTile.stage_bytes();
-    const bool multicasts = kTile.warpgroups > 1 && arguments_.plan.multicast > 1;
+    const bool multicasts = kTile.is_large() && arguments_.plan.multicast > 1;
     const bool copies_x = !multicasts || issues_multicast(ring_.stage());
     if (!copies_x && !first_lap_) arrive_in_cta(blockIdx.x % 2 ^ 1, ring_.emptied(ring_.stage()));
 

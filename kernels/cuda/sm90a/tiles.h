@@ -17,9 +17,8 @@ constexpr int kMostSharedBytes = 227 << 10;
 struct Tile {
   int tokens;
   int warpgroups;  // That multiply, each taking one or two strips. One more warp issues the copies.
-  // CTAs that may divide a multiprocessor's shared memory. Registers set the most.
-  int least_resident, most_resident;
-  int batch;  // The most steps in one commit of wgmma.
+  int most_resident;  // CTAs that a multiprocessor has registers for.
+  int batch;          // The most steps in one commit of wgmma.
   // Of the format.
   ChunkShape chunk = {};
   int input_bytes = 0;
@@ -34,7 +33,9 @@ struct Tile {
     tile.chunk = its_chunk, tile.input_bytes = is_half(input) ? 2 : 1;
     tile.promotes = is_fp8(input), tile.has_input_scales = input_scales;
     tile.table_bytes = has_table && tokens < 256 ? kPairTableBytes : 0;
-    if (has_table) tile.most_resident = least_resident;
+    if (has_table) tile.most_resident = at_most(most_resident, 2);
+    // Two such CTAs of two warpgroups would spill their second set of sums.
+    if (tile.promotes && tokens == 64) tile.warpgroups = 1;
     return tile;
   }
 
@@ -42,6 +43,7 @@ struct Tile {
   SPRAT_INLINE constexpr bool is_swapped() const { return has_input_scales && tokens >= 128; }
   SPRAT_INLINE constexpr bool exists() const { return !is_swapped() || tokens % 128 == 0; }
   SPRAT_INLINE constexpr bool is_small() const { return tokens <= 16; }
+  SPRAT_INLINE constexpr bool is_large() const { return tokens > 64; }
   SPRAT_INLINE constexpr int strips() const { return kPanelChannels / kStripChannels / warpgroups; }
   SPRAT_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
   SPRAT_INLINE constexpr int fragments() const {
@@ -84,7 +86,7 @@ struct Tile {
     return number == 0 ? 256 : number == 1 ? 216 : 144;
   }
   // CTAs that split a tile deal its fragments out in lots, and write a lot at a time.
-  SPRAT_INLINE constexpr int lot_fragments() const { return tokens >= 96 ? 4 : is_small() ? 1 : 2; }
+  SPRAT_INLINE constexpr int lot_fragments() const { return is_large() ? 4 : is_small() ? 1 : 2; }
   SPRAT_INLINE constexpr int lots() const { return fragments() / lot_fragments(); }
   SPRAT_INLINE constexpr int lot_bytes() const {
     return lot_fragments() * kFragmentAccumulatorBytes;
@@ -95,8 +97,8 @@ struct Tile {
 };
 
 constexpr Tile kTiles[] = {
-    {8, 1, 2, 4, 2},  {16, 1, 2, 4, 2},  {32, 1, 2, 2, 2},  {48, 1, 2, 2, 4},  {64, 1, 2, 2, 4},
-    {96, 2, 1, 1, 4}, {128, 2, 1, 1, 4}, {160, 2, 1, 1, 4}, {192, 2, 1, 1, 4}, {256, 2, 1, 1, 4},
+    {8, 1, 4, 2},  {16, 1, 4, 2},  {32, 2, 2, 4},  {48, 2, 2, 2},  {64, 2, 2, 2},
+    {96, 2, 1, 4}, {128, 2, 1, 4}, {160, 2, 1, 4}, {192, 2, 1, 4}, {256, 2, 1, 4},
 };
 
 inline Tile tile_for(const Tile& plain, const Gemm& gemm) {
@@ -111,7 +113,7 @@ struct Plan {
   int tile;  // Index into kTiles.
   int split_k;
   int multicast;  // CTAs that get each copy of x.
-  int resident;
+  int resident;   // CTAs that divide a multiprocessor's shared memory.
   int clusters;
   int stream_k_tiles = 0;  // The last tiles, cut along K into equal ranges for all clusters.
   int stages = 0;
