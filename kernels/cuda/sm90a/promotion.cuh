@@ -29,8 +29,8 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   // A fence waits for every load before it. So where loads follow the last multiply, a stage is
   // released by the next K tile's fence.
   constexpr bool kReleasesLate = kTile.has_input_scales || (kLoadsAhead && !kAreOperands);
-  // ptxas 12.9 crashes on a fence among a small tile's multiplies, which is 1% faster.
-  constexpr bool kFencesLast = __CUDACC_VER_MAJOR__ < 13 && kTile.is_small() && !kReleasesLate;
+  // Up to 48 tokens, ptxas 12.9 crashes on a fence among the multiplies, which is 1% faster.
+  constexpr bool kFencesLast = __CUDACC_VER_MAJOR__ < 13 && kTile.tokens <= 48 && !kReleasesLate;
   static_assert(Span == kTileK || !(Atom::kSparse || kTile.has_input_scales));
 
   typename Decoder::LaneWords words[kStrips][kKTiles * kChunks];
