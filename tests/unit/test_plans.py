@@ -56,6 +56,7 @@ def test_very_many_small_tiles_are_dealt_in_even_waves_if_they_would_ask_one_sta
     camping, other = plans_for(Scheme.of("w4a16"), [EVEN_WAVES, (*EVEN_WAVES[:2], 4096)])
     assert (camping.tokens, camping.tiles, camping.clusters) == (16, 401, 201)
     assert (other.tokens, other.tiles, other.clusters) == (16, 401, 401)
+    assert camping.stream_k_tiles == other.stream_k_tiles == 0
 
 
 def test_a_few_megabytes_are_on_their_way_however_many_ctas_ask():
