@@ -60,10 +60,8 @@ inline double estimate(const Plan& plan, const Gemm& gemm, const Machine& machin
   // and in how many waves.
   const bool is_stream_k = plan.stream_k_tiles > 0;
   double segments = is_stream_k ? tiles / usable : std::ceil(tiles * plan.split_k / usable);
-  // Pairs waste fewer places than that, but a quantizer's CTAs get in the way of a tight fit.
-  if (plan.resident == 2 && !gemm.quantizes_input &&
-      tiles * plan.split_k <= machine.paired_by_cluster_size[plan.split_k])
-    segments = std::min(segments, 2.0);
+  // Pairs waste fewer places than that, and are a candidate only if all run at once.
+  if (plan.resident == 2 && plan.split_k > 1) segments = std::min(segments, 2.0);
   const double length = std::ceil(k_tiles / plan.split_k);
   const double together =
       is_stream_k ? plan.ctas() / usable : std::min<double>(segments, plan.resident);

@@ -11,6 +11,13 @@ inline int shared_bytes_of_cta(int resident, const Device& device) {
   return device.shared_bytes / resident - kReservedByDriver;
 }
 
+// CTAs that run at once, two to a multiprocessor. Those of a quantizer get in the way of a tight
+// fit, and make pairs of the largest clusters take up to 44% longer.
+inline int paired_places(int cluster_size, const Gemm& gemm, const Machine& machine) {
+  if (!gemm.quantizes_input) return machine.paired_by_cluster_size[cluster_size];
+  return cluster_size < kMostSplitK ? 2 * machine.usable_by_cluster_size[cluster_size] : 0;
+}
+
 // As many as leave room for the tile's other resident CTAs.
 inline int stage_count(const Plan& plan, const Gemm& gemm, const Device& device) {
   const Tile tile = tile_for(plan.tile, gemm);

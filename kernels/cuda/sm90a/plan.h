@@ -30,8 +30,7 @@ void for_each_plan(int number, const Gemm& gemm, const Machine& machine, Visit v
     if (gemm.is_batch_invariant || ctas > multiprocessors * at_least(tile.most_resident, 2)) break;
     if (!machine.usable_by_cluster_size[split_k]) continue;
     const int resident = resident_for(ctas, split_k);
-    // Starting among a quantizer's CTAs, two of these to a multiprocessor take up to 44% longer.
-    if (split_k == kMostSplitK && resident == 2 && gemm.quantizes_input) continue;
+    if (resident == 2 && ctas > paired_places(split_k, gemm, machine)) continue;
     visit(Plan{number, split_k, 1, resident, int(tiles)});
   }
   for (int multicast = 1; multicast <= 1 + may_multicast; ++multicast) {

@@ -19,7 +19,7 @@ SPRAT_DEVICE void run_with_promotion(StageReader<Decoder, kTile>& stages, int k_
   constexpr int kPartTokens = kTile.tokens == 256 ? 128 : kTile.tokens;
   constexpr int kStripParts = kTile.tokens / kPartTokens, kParts = kStrips * kStripParts;
   constexpr int kChunks = ceil_div(Span, kChunkInputs);
-  constexpr int kSumSets = kPartTokens <= 48 && !(Atom::kSparse && kTile.tokens == 16) ? kParts : 1;
+  constexpr int kSumSets = kTile.is_small() && !(Atom::kSparse && kTile.tokens == 16) ? kParts : 1;
   // A warpgroup must be ready again within the other's multiply. So its next words are on their way
   // while it promotes its last sums.
   constexpr bool kLoadsAhead =
