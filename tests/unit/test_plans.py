@@ -52,6 +52,16 @@ def test_ctas_leave_no_room_for_more_than_the_plan_needs(format):
         assert not has_room[(plans["split_k"] <= 2) & (needed <= 2)].any(), (m, n)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k", "tight_split"), [(64, 4096, 14336, 7), (1, 3584, 18944, 8)]
+)
+def test_pairs_of_large_clusters_leave_places_to_spare(m, n, k, tight_split):
+    """The `down` of Llama-8B and of Qwen2.5-7B. A tight fit is fast only on its own."""
+    plans = candidates("sm90a", WeightSpec.of(Scheme.of("w4a16"), n, k), m)
+    whole_batch = plans[(plans["tokens"] >= m) & (plans["shared_bytes"] > (228 << 10) / 3)]
+    assert whole_batch["split_k"].max() == tight_split - 1
+
+
 def test_very_many_small_tiles_are_dealt_in_even_waves_if_they_would_ask_one_stack_of_memory():
     camping, other = plans_for(Scheme.of("w4a16"), [EVEN_WAVES, (*EVEN_WAVES[:2], 4096)])
     assert (camping.tokens, camping.tiles, camping.clusters) == (16, 401, 201)

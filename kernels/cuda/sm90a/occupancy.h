@@ -11,11 +11,14 @@ inline int shared_bytes_of_cta(int resident, const Device& device) {
   return device.shared_bytes / resident - kReservedByDriver;
 }
 
-// CTAs that run at once, two to a multiprocessor. Those of a quantizer get in the way of a tight
-// fit, and make pairs of the largest clusters take up to 44% longer.
+// CTAs that surely run at once, two to a multiprocessor. Clusters that start by PDL land wherever
+// the kernel before has left gaps. In a tight fit the last find no room, and start a second wave.
 inline int paired_places(int cluster_size, const Gemm& gemm, const Machine& machine) {
-  if (!gemm.quantizes_input) return machine.paired_by_cluster_size[cluster_size];
-  return cluster_size < kMostSplitK ? 2 * machine.usable_by_cluster_size[cluster_size] : 0;
+  constexpr int kSpareClusters = 4;
+  // After a quantizer, even a loose fit of the largest clusters takes up to 44% longer.
+  if (gemm.quantizes_input && cluster_size == kMostSplitK) return 0;
+  const int spare = cluster_size > 2 ? kSpareClusters * cluster_size : 0;
+  return machine.paired_by_cluster_size[cluster_size] - spare;
 }
 
 // As many as leave room for the tile's other resident CTAs.
