@@ -71,6 +71,15 @@ SPRAT_INLINE void activate(int activation, float (&values)[Count]) {
   }
 }
 
+// The gate of most models: SiLU, with no limit or offset.
+SPRAT_INLINE bool is_swiglu(const SpratEpilogue& epilogue) {
+  const SpratGate& gate = epilogue.gate;
+  return gate.is_on && epilogue.activation == SPRAT_SILU && gate.limit == __builtin_inff() &&
+         gate.up_offset == 0 && gate.slope == 1 && gate.cubic == 0;
+}
+
+SPRAT_INLINE float swiglu(float gate, float up) { return times_sigmoid(gate, gate) * up; }
+
 // Of gates and ups in turn. Each result takes its gate's place.
 template <int Count>
 SPRAT_INLINE void apply_gates(int activation, const SpratGate& gate, float (&values)[Count]) {

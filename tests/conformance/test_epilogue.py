@@ -32,13 +32,13 @@ def test_after_the_scales_and_the_bias_and_before_rounding(target, format):
 
 @pytest.mark.backends("cpu", "cuda", "sm90a", "rocm", *EMULATED)
 def test_a_gate_takes_pairs_of_channels(target, format):
-    gating = Gating("silu")
-    activation, gate = gating.numbers()
+    gatings = [Gating("silu"), Gating("silu", limit=0.75)]  # SwiGLU has a path of its own.
     for n, k, m in target.size([(74, 2048, 3), (256, 128, 70), (260, 512, 300)], [(74, 512, 3)]):
         case, x = make_case(target, format, n, k, exact=True), integer_input(target, m, k)
-        before = reference_linear(x, case.stored, case.layer.bias).double()
-        y = case.layer._multiply(x, case.layer.bias, activation, gate=gate)
-        assert_rounded_once(y, gating(before))
+        for bias, gating in itertools.product((case.layer.bias, None), gatings):
+            activation, gate = gating.numbers()
+            y = case.layer._multiply(x, bias, activation, gate=gate)
+            assert_rounded_once(y, gating(reference_linear(x, case.stored, bias).double()))
 
 
 @each_activation

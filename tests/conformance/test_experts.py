@@ -60,6 +60,8 @@ def test_any_number_of_experts(backend, experts):
     [
         *map(Gating, ("silu", "gelu", "gelu_tanh", "relu2")),
         Gating("silu", limit=0.75, alpha=1.702, up_offset=1),
+        Gating("silu", alpha=1.702),
+        Gating("silu", up_offset=1),
         *(Gating(activation, has_gate=False) for activation in ("relu2", "gelu", "silu")),
     ],
     ids=lambda gating: "-".join(map(str, vars(gating).values())),

@@ -5,6 +5,8 @@ import torch
 
 import sprat
 from plans import EVEN_WAVES, schedule_problems
+from sprat.formats.gating import Gating
+from sprat.formats.scheme import Scheme
 from support import integer_input, make_case, rows_of, run_poisoned
 from targets import EMULATED
 
@@ -25,6 +27,20 @@ def test_every_tile_and_schedule(target, scheme):
         )
         x = integer_input(target, m, k)
         assert torch.equal(run_poisoned(layer, x), part.expected(x)[:, channels]), (m, n, k)
+
+
+@pytest.mark.backends("cuda", "sm90a")
+def test_swiglu_gives_the_bits_of_a_gate_whose_limit_is_out_of_reach(target, format):
+    for m, n, k in schedule_problems(Scheme.of(format)):
+        part = make_case(target, format, 251, k, exact=True)
+        channels = torch.arange(n, device=target.device) % 251
+        layer = sprat.Linear(rows_of(part.stored, channels), None, target.dtype)
+        x, outputs = integer_input(target, m, k), []
+        for gating in (Gating("silu"), Gating("silu", limit=1e38)):
+            activation, gate = gating.numbers()
+            x.new_full((m, n // 2), torch.nan)  # As in run_poisoned.
+            outputs.append(layer._multiply(x, None, activation, gate=gate))
+        assert torch.equal(*outputs), (m, n, k)
 
 
 @pytest.mark.backends("cuda", "sm90a")

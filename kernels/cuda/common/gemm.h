@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/common/layout.h"
+#include "numeric/epilogue.h"
 #include "numeric/row_tiles.h"
 #include "numeric/value_tables.h"
 
@@ -45,6 +46,7 @@ struct Gemm {
   bool bf16;            // Of y.
   bool foreign_scales;  // The scales are of the other 16-bit type.
   bool is_plain;        // y is aligned pairs of sums, with only their scales and biases.
+  bool is_swiglu;
   bool quantizes_input, has_token_scales, has_input_scales, is_batch_invariant;
   const float* input_scales = nullptr;  // Of FP8 blocks, as [token tile][K tile][the tile's room].
   ByteTables tables;
@@ -76,6 +78,7 @@ struct Gemm {
         foreign_scales(problem.element != problem.weight.quant.group_scale.element),
         is_plain(n % 2 == 0 && !epilogue.activation && !epilogue.gate.is_on &&
                  !epilogue.transposed),
+        is_swiglu(sprat::is_swiglu(epilogue)),
         quantizes_input(problem.weight.activation.element),
         has_token_scales(problem.weight.activation.row_scale.element),
         has_input_scales(has_fp8_block_activations(problem.weight)),

@@ -108,7 +108,9 @@ class ChannelPairWriter {
   SPRAT_DEVICE void write(Range tokens,
                           const typename Atom::Accumulator (&accumulators)[Accumulators],
                           auto token_scales) const {
-    write_columns<1>(gemm_, tokens, &accumulators, [&](int) { return *this; }, token_scales);
+    if (gemm_.is_plain) return write_plain(tokens, accumulators, token_scales);
+    if (gemm_.is_swiglu) return write_swiglu(tokens, accumulators, token_scales);
+    write_lots<1>(tokens, &accumulators, [&](int) { return *this; }, token_scales);
   }
 
   // Several such columns, each of which has its own writer. They share one copy of the long path.
@@ -124,6 +126,14 @@ class ChannelPairWriter {
         writer_of(column).write_plain(tokens, accumulators[column], token_scales);
       return;
     }
+    write_lots<Columns>(tokens, accumulators, writer_of, token_scales);
+  }
+
+ private:
+  template <int Columns, int Accumulators>
+  SPRAT_DEVICE static void write_lots(
+      Range tokens, const typename Atom::Accumulator (*accumulators)[Accumulators], auto writer_of,
+      auto token_scales) {
     for_each_lot<Columns>(accumulators, [&](int column, int first, const auto& lot) {
       const int row = row_of(first / 2);
       writer_of(column).write_general({tokens.begin + row, tokens.end}, lot,
@@ -131,7 +141,6 @@ class ChannelPairWriter {
     });
   }
 
- private:
   template <int Accumulators>
   SPRAT_DEVICE void write_plain(Range tokens,
                                 const typename Atom::Accumulator (&accumulators)[Accumulators],
@@ -148,6 +157,30 @@ class ChannelPairWriter {
           tokens, accumulators + first,
           [&](int row) { return token_scales(row_of(first / 2) + row); }, pairs);
       column.store_all(pairs, first / 2);
+    }
+  }
+
+  // The general path's results, in under half of its instructions.
+  template <int Accumulators>
+  SPRAT_DEVICE void write_swiglu(Range tokens,
+                                 const typename Atom::Accumulator (&accumulators)[Accumulators],
+                                 auto token_scales) const {
+    if (channel_ >= gemm_.n) return;
+    const int stride = gemm_.n / 2, element = writes_bf16() ? SPRAT_BF16 : SPRAT_FP16;
+    const PairColumn column{gemm_.y + int64_t{tokens.begin} * stride + channel_ / 2, stride,
+                            tokens.end - tokens.begin};
+    const bool has_token_scales = has_token_scales_of<Decoder>(gemm_);
+#pragma unroll
+    for (int at = 0; at < Accumulators; at += 4) {
+      const int row = row_of(at / 2);
+      const float2 scales = has_token_scales ? token_scales(row) : float2{1, 1};
+      const auto output = [&](int gate, float scale) {
+        return swiglu(even_(accumulators[gate], scale), odd_(accumulators[gate + 2], scale));
+      };
+      const uint32_t two_tokens =
+          round_pair({output(at, scales.x), output(at + 1, scales.y)}, element);
+      if (row < column.rows) __stcs(column.at(at / 2), uint16_t(two_tokens));
+      if (row + 1 < column.rows) __stcs(column.at(at / 2 + 1), uint16_t(two_tokens >> 16));
     }
   }
 
@@ -178,7 +211,7 @@ class ChannelPairWriter {
       if (is_transposed(gemm_)) add_token_biases(tokens, values);
       activate_or_gate(gemm_.epilogue, values);
     }
-    if (is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16) {
+    if (writes_bf16()) {
       round_all<Bf16>(values, pairs);
     } else {
       round_all<Fp16>(values, pairs);
@@ -199,6 +232,10 @@ class ChannelPairWriter {
       if (row_of(pair) < to.rows) place[0] = pairs[pair];
       if (row_of(pair) < to.rows && has_odd) place[1] = pairs[pair] >> 16;
     }
+  }
+
+  SPRAT_DEVICE bool writes_bf16() const {
+    return is_half(Atom::kInput) ? Atom::kInput == SPRAT_BF16 : gemm_.bf16;
   }
 
   SPRAT_DEVICE static bool is_transposed(const Gemm& gemm) {

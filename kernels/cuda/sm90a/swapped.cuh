@@ -94,6 +94,9 @@ SPRAT_DEVICE int run_swapped(StageReader<Decoder, kTile>& stages, int k_tiles, i
 
 // Writes a lot of 16 accumulators at a time.
 class SwappedWriter {
+  // All but the first are for whole fours of channels with no bias.
+  enum Path { kGeneral, kPlain, kSwiglu };
+
  public:
   SPRAT_DEVICE SwappedWriter(const Gemm& gemm, SpratRowTile rows, int first_channel, int warp,
                              int lane)
@@ -101,16 +104,20 @@ class SwappedWriter {
 
   template <int Count>
   SPRAT_DEVICE void write_all(const float (&accumulators)[Count]) const {
-    if (gemm_.is_plain && gemm_.n % 4 == 0 && !gemm_.epilogue.bias) {
+    const bool is_simple = gemm_.n % 4 == 0 && !gemm_.epilogue.bias;
+    if (is_simple && gemm_.is_plain) {
 #pragma unroll
-      for (int lot = 0; lot < Count / 16; ++lot) write<true>(lot, accumulators + 16 * lot);
+      for (int lot = 0; lot < Count / 16; ++lot) write<kPlain>(lot, accumulators + 16 * lot);
+    } else if (is_simple && gemm_.is_swiglu) {
+#pragma unroll
+      for (int lot = 0; lot < Count / 16; ++lot) write<kSwiglu>(lot, accumulators + 16 * lot);
     } else {
       for_each_lot<1>(&accumulators,
                       [&](int, int first, const float* lot) { write(first / 16, lot); });
     }
   }
 
-  template <bool IsPlain = false>
+  template <Path kPath = kGeneral>
   SPRAT_DEVICE void write(int lot, const float* accumulators) const {
     if (rows_.begin + swapped_token(lot / 4, warp_, 0) >= rows_.end) return;
     const SpratEpilogue& epilogue = gemm_.epilogue;
@@ -122,28 +129,31 @@ class SwappedWriter {
 #pragma unroll
     for (int at = 0; at < 16; ++at) {
       const auto channel =
-          ChannelEpilogue::load(IsPlain ? SpratEpilogue{} : epilogue, nullptr, 1,
+          ChannelEpilogue::load(kPath == kGeneral ? epilogue : SpratEpilogue{}, nullptr, 1,
                                 min(channel_of(at), gemm_.n - 1), int64_t{rows_.expert} * gemm_.n);
       values[at] = channel(accumulators[swapped_index(at / 8, at / 4 % 2, at % 4)], 1);
     }
-    if (!IsPlain) activate_or_gate(epilogue, values);
+    if (kPath == kGeneral) activate_or_gate(epilogue, values);
+#pragma unroll
+    for (int at = 0; at < 16 && kPath == kSwiglu; at += 2)
+      values[at] = swiglu(values[at], values[at + 1]);
 #pragma unroll
     for (int at = 0; at < 16; at += 4) {
       const int row = token + at / 4 % 2 * 8;
       if (row < rows_.end && channel_of(at) < gemm_.n)
-        store<IsPlain>(row, channel_of(at), values + at);
+        store<kPath>(row, channel_of(at), values + at);
     }
   }
 
  private:
-  template <bool IsPlain>
+  template <Path kPath>
   SPRAT_DEVICE void store(int64_t row, int channel, const float* four) const {
-    const int is_gated = !IsPlain && gemm_.epilogue.gate.is_on,
+    const int is_gated = kPath == kGeneral ? gemm_.epilogue.gate.is_on : kPath == kSwiglu,
               element = gemm_.bf16 ? SPRAT_BF16 : SPRAT_FP16;
     uint16_t* to = gemm_.y + (row * gemm_.n + channel >> is_gated);
     const uint2 pairs{round_pair({four[0], is_gated ? four[2] : four[1]}, element),
                       round_pair({four[2], four[3]}, element)};
-    if (IsPlain || gemm_.n % 4 == 0) {
+    if (kPath != kGeneral || gemm_.n % 4 == 0) {
       return is_gated ? __stcs(reinterpret_cast<uint32_t*>(to), pairs.x)
                       : __stcs(reinterpret_cast<uint2*>(to), pairs);
     }
