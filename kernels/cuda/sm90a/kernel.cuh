@@ -45,7 +45,7 @@ SPRAT_DEVICE void consume(const Arguments& arguments, int warp, int lane) {
                  accumulators);
     token_scales.wait();
 
-    const SwappedWriter swapped(arguments.gemm, place.rows, first_channel, warp, lane);
+    const SwappedWriter swapped(arguments.gemm, place.rows, first_channel, warp);
     if (arguments.plan.split_k > 1) {
       const SplitKReduction<Decoder, kTile> reduction(arguments, warp, lane);
       if constexpr (kTile.is_swapped()) {

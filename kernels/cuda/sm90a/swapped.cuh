@@ -98,9 +98,8 @@ class SwappedWriter {
   enum Path { kGeneral, kPlain, kSwiglu };
 
  public:
-  SPRAT_DEVICE SwappedWriter(const Gemm& gemm, SpratRowTile rows, int first_channel, int warp,
-                             int lane)
-      : gemm_(gemm), rows_(rows), first_channel_(first_channel), warp_(warp), lane_(lane) {}
+  SPRAT_DEVICE SwappedWriter(const Gemm& gemm, SpratRowTile rows, int first_channel, int warp)
+      : gemm_(gemm), rows_(rows), first_channel_(first_channel), warp_(warp), lane_(read_lane()) {}
 
   template <int Count>
   SPRAT_DEVICE void write_all(const float (&accumulators)[Count]) const {
@@ -146,6 +145,13 @@ class SwappedWriter {
   }
 
  private:
+  // Afresh, or what comes of it is hoisted over the mainloop, which has no register to spare.
+  SPRAT_DEVICE static int read_lane() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+  }
+
   template <Path kPath>
   SPRAT_DEVICE void store(int64_t row, int channel, const float* four) const {
     const int is_gated = kPath == kGeneral ? gemm_.epilogue.gate.is_on : kPath == kSwiglu,
