@@ -15,7 +15,7 @@ inline int shared_bytes_of_cta(int resident, const Device& device) {
 // the kernel before has left gaps. In a tight fit the last find no room, and start a second wave.
 inline int paired_places(int cluster_size, const Gemm& gemm, const Machine& machine) {
   constexpr int kSpareClusters = 4;
-  // After a quantizer, even a loose fit of the largest clusters takes up to 44% longer.
+  // After a quantizer, even a loose fit of the largest clusters has taken 40% longer.
   if (gemm.quantizes_input && cluster_size == kMostSplitK) return 0;
   const int spare = cluster_size > 2 ? kSpareClusters * cluster_size : 0;
   return machine.paired_by_cluster_size[cluster_size] - spare;
