@@ -11,6 +11,14 @@ from support import integer_input, make_case, rows_of, run_poisoned
 from targets import EMULATED
 
 
+def repeating_layer(target, scheme, n, k):
+    """Its channels repeat, out of step with every tile, to keep the reference small."""
+    part = make_case(target, scheme, 251, k, exact=True)
+    channels = torch.arange(n, device=target.device) % 251
+    layer = sprat.Linear(rows_of(part.stored, channels), part.layer.bias[channels], target.dtype)
+    return layer, lambda x: part.expected(x)[:, channels]
+
+
 @pytest.mark.backends("cuda", "sm90a", "rocm", *EMULATED)  # The others have one schedule.
 def test_every_tile_and_schedule(target, scheme):
     if target.backend.startswith("rocm"):
@@ -19,22 +27,15 @@ def test_every_tile_and_schedule(target, scheme):
     else:
         problems = schedule_problems(scheme) + [EVEN_WAVES] * (target.backend == "sm90a")
     for m, n, k in problems:
-        # The channels repeat, out of step with every tile, to keep the reference small.
-        part = make_case(target, scheme, 251, k, exact=True)
-        channels = torch.arange(n, device=target.device) % 251
-        layer = sprat.Linear(
-            rows_of(part.stored, channels), part.layer.bias[channels], target.dtype
-        )
+        layer, expected = repeating_layer(target, scheme, n, k)
         x = integer_input(target, m, k)
-        assert torch.equal(run_poisoned(layer, x), part.expected(x)[:, channels]), (m, n, k)
+        assert torch.equal(run_poisoned(layer, x), expected(x)), (m, n, k)
 
 
 @pytest.mark.backends("cuda", "sm90a")
 def test_swiglu_gives_the_bits_of_a_gate_whose_limit_is_out_of_reach(target, format):
     for m, n, k in schedule_problems(Scheme.of(format)):
-        part = make_case(target, format, 251, k, exact=True)
-        channels = torch.arange(n, device=target.device) % 251
-        layer = sprat.Linear(rows_of(part.stored, channels), None, target.dtype)
+        layer, _ = repeating_layer(target, format, n, k)
         x, outputs = integer_input(target, m, k), []
         for gating in (Gating("silu"), Gating("silu", limit=1e38)):
             activation, gate = gating.numbers()
