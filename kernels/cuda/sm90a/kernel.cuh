@@ -101,9 +101,7 @@ __global__ void __launch_bounds__((kTileOf<Decoder, TileNumber>.threads()),
   sync_warps<kTile.consumer_warps()>();
   if (is_cluster) wait_for_cluster();
   if constexpr (kTile.trades_registers()) take_registers<240>();
-  using ForTile =
-      std::conditional_t<kTile.table_bytes == 0, Decoder, typename ForSharedTable<Decoder>::type>;
-  consume<ForTile, kTile, Span>(arguments, warp, lane);
+  consume<typename ForSharedTable<Decoder>::type, kTile, Span>(arguments, warp, lane);
 }
 
 // x as boxes of this many tokens.

@@ -25,15 +25,18 @@ struct Tile {
   // FP8 wgmma keeps only some 14 bits of a sum, so each K tile's are added to a second set.
   bool promotes = false;
   bool has_input_scales = false;
-  int table_bytes = 0;  // Of static shared memory. The largest tile has none to spare.
+  int table_bytes = 0;  // Of static shared memory.
 
   SPRAT_INLINE constexpr Tile with(ChunkShape its_chunk, int input, bool input_scales,
                                    bool has_table) const {
     Tile tile = *this;
     tile.chunk = its_chunk, tile.input_bytes = is_half(input) ? 2 : 1;
     tile.promotes = is_fp8(input), tile.has_input_scales = input_scales;
-    tile.table_bytes = has_table && tokens < 256 ? kPairTableBytes : 0;
-    if (has_table) tile.most_resident = at_most(most_resident, 2);
+    if (has_table) {
+      tile.table_bytes = kPairTableBytes;
+      tile.most_resident = at_most(most_resident, 2);
+      tile.batch = 4;  // So that all of a chunk's look-ups are waited for at once.
+    }
     // Two such CTAs of two warpgroups would spill their second set of sums.
     if (tile.promotes && tokens == 64) tile.warpgroups = 1;
     return tile;
@@ -53,7 +56,8 @@ struct Tile {
   // A stage holds a K tile, or only a chunk if three K tiles would not fit: boxes, then codes.
   SPRAT_INLINE constexpr int stage_inputs() const {
     const int k_tile_bytes = tokens * kTileK * input_bytes + chunk.k_tile_bytes();
-    return 3 * (k_tile_bytes + 4 * Record::kMostBytes) > kMostSharedBytes ? kChunkInputs : kTileK;
+    const int room = kMostSharedBytes - table_bytes;
+    return 3 * (k_tile_bytes + 4 * Record::kMostBytes) > room ? kChunkInputs : kTileK;
   }
   SPRAT_INLINE constexpr int box_bytes() const { return tokens * kBoxRowBytes; }
   SPRAT_INLINE constexpr int boxes() const { return stage_inputs() * input_bytes / kBoxRowBytes; }
