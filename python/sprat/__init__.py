@@ -22,7 +22,7 @@ from sprat.runtime.invariance import batch_invariant
 if TYPE_CHECKING:
     from sprat.integrations.config import SpratConfig
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Embedding",
